@@ -1,0 +1,33 @@
+# Each target sets up .venv first, if it has to. Flags go in ARGS: make run ARGS=--model=residual
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-slow test-gpu lint
+
+run: .venv/requirements.txt
+	$(BIN)/python run.py $(ARGS)
+
+test: .venv/requirements.txt
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: .venv/requirements.txt
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-gpu: .venv/requirements.txt
+	$(BIN)/python -m pip install -r requirements.txt "tensorflow[and-cuda]"
+	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
+
+lint: .venv/requirements.txt .venv/requirements-dev.txt
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A copy of each requirements file marks it as installed.
+.venv/%.txt: %.txt | $(BIN)/python
+	$(BIN)/python -m pip install -r $<
+	cp $< $@
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "FFN Lab needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
