@@ -1,0 +1,16 @@
+# Mixer-S/32 of Tolstikhin et al. 2021, for 224×224 images.
+model:
+  stem: patches
+  patch: 32
+  width: 512
+  depth: 8
+  token_mixing: mlp
+  token_hidden: 256
+  activation: gelu_tanh
+  init: lecun
+  zero_head: true
+data:
+  image_size: 224
+train:
+  optimizer: adamw
+  learning_rate: 1.0e-3

@@ -1,0 +1,174 @@
+"""The validated settings of a run. docs/settings.md explains each."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+
+_SYNONYMS = {"before": "pre", "after": "post", "around": "sandwich", "layernorm": "layer"}
+_SYNONYMS |= {"rmsnorm": "rms", "swish": "silu", "squared_relu": "relu2"}
+
+
+def _word(value: Any) -> Any:
+    word = "none" if value is None else str(value).strip().lower()
+    return _SYNONYMS.get(word, word)
+
+
+def _number(value: Any) -> Any:
+    if value is True:
+        raise ValueError("should be a number")
+    return None if isinstance(value, str) and value.lower() in ("none", "auto") else value
+
+
+def _sizes(value: Any) -> Any:
+    """Reads `64`, `256,128` and `4x7` as lists."""
+    if isinstance(value, str) and _number(value) is None:
+        return None
+    if isinstance(value, str):
+        return value.lower().replace("x", ",").replace("×", ",").split(",")
+    return [value] if isinstance(value, int | float) else value
+
+
+Word = BeforeValidator(_word)
+Number = BeforeValidator(_number)
+Size = Annotated[int, Number, Field(ge=1, le=1_000_000)]
+Count = Annotated[int, Number, Field(ge=1, le=10**9)]
+Positive = Annotated[float, Number, Field(gt=0, le=1e30)]
+NonNegative = Annotated[float, Number, Field(ge=0, le=1e30)]
+Fraction = Annotated[float, Number, Field(ge=0, lt=1)]
+Probability = Annotated[float, Number, Field(ge=0, le=1)]
+Sizes = BeforeValidator(_sizes)
+Extent = Annotated[Annotated[tuple[Size, ...], Field(min_length=1, max_length=2)] | None, Sizes]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class ModelConfig(Section):
+    name: str = "residual"
+    stem: Annotated[Literal["flatten", "patches"], Word] = "flatten"
+    patch: Extent = None
+    patch_overlap: Annotated[int, Number, Field(ge=0, le=256)] = 0
+    positions: bool = False
+    width: Size = 128
+    depth: Annotated[int, Number, Field(ge=0, le=512)] = 2
+    hidden: Annotated[tuple[Size, ...], Sizes, Field(max_length=512)] = ()
+    block: Annotated[str, Word] = "ffn"
+    block_args: dict[str, JsonValue] = {}
+    expansion: Annotated[Positive, Field(le=1024)] = 4.0
+    activation: Annotated[
+        Literal["gelu", "gelu_tanh", "relu", "relu2", "silu", "tanh", "sigmoid", "none"], Word
+    ] = "gelu"
+    token_mixing: Annotated[Literal["none", "mlp", "linear", "gating", "pool"], Word] = "none"
+    token_hidden: Size = 64
+    norm: Annotated[Literal["layer", "rms", "none"], Word] = "layer"
+    norm_position: Annotated[Literal["pre", "post", "sandwich"], Word] = "pre"
+    norm_epsilon: Positive = 1e-6
+    skip: bool = True
+    dropout: Fraction = 0.0
+    stochastic_depth: Fraction = 0.0
+    layer_scale: Annotated[NonNegative | None, Number] = None
+    init: Annotated[Literal["glorot", "lecun", "he", "orthogonal", "normal"], Word] = "glorot"
+    zero_branch: bool = False
+    zero_head: bool = False
+
+    @model_validator(mode="after")
+    def _can_work_together(self) -> Self:
+        needs_skip = {
+            "stochastic_depth": self.stochastic_depth > 0,
+            "zero_branch": self.zero_branch,
+            "layer_scale": self.layer_scale == 0,
+        }
+        for key, used in needs_skip.items():
+            if used and not self.skip:
+                raise ValueError(
+                    f"model.{key}={str(getattr(self, key)).lower()} silences a branch, and with "
+                    "model.skip=false nothing else carries the signal. Change one of the two."
+                )
+        if self.stem == "flatten" and (self.token_mixing != "none" or self.positions):
+            key = "positions" if self.positions else "token_mixing"
+            raise ValueError(f"model.{key} needs tokens. Set model.stem=patches, or use the mixer.")
+        if self.block == "dense" and self.stem != "flatten":
+            raise ValueError("model.block=dense is the classic MLP. It needs model.stem=flatten.")
+        return self
+
+    @property
+    def unused(self) -> set[str]:
+        """The settings that this kind of model does not read."""
+        if self.block == "dense":
+            read = {"name", "stem", "block", "hidden", "activation", "dropout", "init", "zero_head"}
+            return set(type(self).model_fields) - read
+        unused = {"hidden"}
+        if self.stem != "patches":
+            unused |= {"patch", "patch_overlap"}
+        if self.token_mixing not in ("mlp", "gating"):
+            unused |= {"token_hidden"} if self.block == "ffn" else {"token_hidden", "activation"}
+        return unused
+
+
+class DataConfig(Section):
+    dataset: Annotated[str, Field(min_length=1)] | None = None
+    data_dir: str | None = None
+    image_size: Extent = None
+    stream: Annotated[bool | None, BeforeValidator(lambda v: None if v == "auto" else v)] = None
+    train_examples: Annotated[Count | None, Number] = None
+    label_noise: Probability = 0.0
+    permute_pixels: bool = False
+    augment: bool = True
+    shift: Annotated[int, Number, Field(ge=0, le=1024)] = 0
+    flip: bool = False
+    erase: Probability = 0.0
+    mixup: Annotated[NonNegative, Field(le=100)] = 0.0
+
+    @model_validator(mode="after")
+    def _can_work_together(self) -> Self:
+        if self.permute_pixels and self.augment and (self.shift or self.flip or self.erase):
+            raise ValueError(
+                "data.shift, data.flip and data.erase mean nothing once data.permute_pixels has "
+                "scattered the neighbours. Set data.augment=false."
+            )
+        return self
+
+
+class TrainConfig(Section):
+    optimizer: Annotated[Literal["adamw", "muon", "sgd"], Word] = "muon"
+    learning_rate: Positive = 3e-3
+    weight_decay: NonNegative = 0.1
+    clip_norm: Annotated[NonNegative | None, Number] = 1.0
+    warmup: Probability = 0.05
+    schedule: Annotated[Literal["cosine", "linear", "constant"], Word] = "linear"
+    label_smoothing: Fraction = 0.1
+    batch_size: Size = 128
+    accumulate: Annotated[Size, Field(le=256)] = 1
+    epochs: Annotated[Positive, Field(le=1e6)] = 6.0
+    min_steps: Annotated[int, Number, Field(ge=0, le=10**9)] = 400
+    steps: Annotated[Count | None, Number] = None
+    precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
+    log_every: Annotated[Count | None, Number] = None
+    evaluate_every: Annotated[Count | None, Number] = None
+    checkpoint_every: Count = 1000
+    checkpoint_seconds: Positive = 120.0
+    keep_checkpoints: Size = 3
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.batch_size * self.accumulate
+
+
+class RuntimeConfig(Section):
+    device: Annotated[Literal["auto", "cpu", "gpu"], Word] = "auto"
+    replicas: Annotated[Annotated[Size, Field(le=64)] | None, Number] = None
+    threads: Annotated[Annotated[Size, Field(le=1024)] | None, Number] = None
+    worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
+
+
+class Config(Section):
+    seed: Annotated[int, Number, Field(ge=0, lt=2**31)] = 0
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+    # File name → SHA-256. A record only: nothing stored ever causes an import.
+    plugins: dict[str, str] = {}

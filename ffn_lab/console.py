@@ -1,0 +1,72 @@
+"""What the user sees while work goes on: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def show_table(header: list[str], rows: list[list[str]], left: int = 1) -> None:
+    """Print a table whose first `left` columns are text and whose others are numbers."""
+    table = Table(box=None, pad_edge=False)
+    for index, title in enumerate(header):
+        table.add_column(title, justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    width = None if sys.stdout.isatty() else 400
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+class Bar:
+    """Progress towards `total`, with a line of figures."""
+
+    def __init__(self, total: float) -> None:
+        self._total = total
+        self._last_line = -_SECONDS_BETWEEN_LINES
+        self._progress = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False),
+            console=Console(highlight=False),
+            auto_refresh=False,
+            expand=True,
+        )
+        self._task = self._progress.add_task("", total=total)
+        self._live = sys.stdout.isatty()
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._progress.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._live:
+            self._progress.stop()
+
+    def update(self, done: float, figures: str) -> None:
+        if self._live:
+            self._progress.update(self._task, completed=done, description=figures, refresh=True)
+        elif done >= self._total or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(figures)

@@ -1,0 +1,90 @@
+"""The first pass over what a user asks for. It needs no TensorFlow, so a refusal is immediate."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ffn_lab import plugins, settings
+from ffn_lab.config import Config
+from ffn_lab.console import warn
+from ffn_lab.errors import InputError
+from ffn_lab.settings import Settings
+
+PathLike = str | Path
+# Settings that do not change what a run computes, by the start of their keys.
+FREE_ON_RESUME = ("runtime.", "train.checkpoint_", "train.keep_", "data.data_dir", "data.stream")
+
+
+def gather(model: str | None, file: PathLike | None, changes: Mapping[str, Any] | None) -> Settings:
+    """What the user gave: the file's settings, then the model's name and the single settings."""
+    from_file = settings.read(Path(file).expanduser()) if file else {}
+    direct = settings.flatten(changes or {})
+    settings.check_keys(direct)
+    if model is not None:
+        direct["model.name"] = model
+    names = {
+        str(layer["model.name"]).lower() for layer in (from_file, direct) if "model.name" in layer
+    }
+    if len(names) > 1:
+        raise InputError(
+            f"{file} is for the model {from_file['model.name']}, and its settings would override "
+            f"those of {direct['model.name']}. Leave out --model, or the file's model.name."
+        )
+    return settings.layered(from_file, direct)
+
+
+def new_config(given: Settings, plugin_files: Sequence[PathLike]) -> Config:
+    config = settings.resolve(given)
+    for name in plugins.changed(config.plugins, plugin_files):
+        warn(f"The plug-in {name} has changed since these settings were stored.")
+    preset = settings.resolve({"model.name": config.model.name}).model
+    for key in sorted(config.model.unused):
+        if getattr(config.model, key) != getattr(preset, key):
+            warn(f"model.{key} has no effect on this {config.model.name} model.")
+    return config.model_copy(update={"plugins": plugins.fingerprints(plugin_files)})
+
+
+def resumed_config(stored: Config, given: Settings, plugin_files: Sequence[PathLike]) -> Config:
+    """The stored settings, with the given ones that are free to change. Others must agree."""
+    if edited := plugins.changed(stored.plugins, plugin_files):
+        raise InputError(f"The plug-in {edited[0]} has changed since the run began. Restore it.")
+    before = settings.as_settings(stored)
+    given = {key: value for key, value in given.items() if not key.startswith("plugins.")}
+    if "train.epochs" in given and given.get("train.steps") is None:
+        given |= {
+            "train.steps": before["train.steps"],
+            "train.min_steps": before["train.min_steps"],
+        }
+    after = settings.as_settings(settings.replace(stored, given))
+    conflicts = [
+        f"{key} is {before.get(key)} there, not {after[key]}"
+        for key in given
+        if not key.startswith(FREE_ON_RESUME) and not _same(key, before.get(key), after[key])
+    ]
+    if conflicts:
+        raise InputError(
+            f"--resume goes on with the stored settings, and {'; '.join(conflicts)}. "
+            "Leave that out, or start a new run."
+        )
+    return settings.replace(
+        stored, {k: v for k, v in given.items() if k.startswith(FREE_ON_RESUME)}
+    )
+
+
+def _same(key: str, stored: Any, given: Any) -> bool:
+    """Whether a given value is one that was resolved to the stored one."""
+    if given in (None, "auto") and stored is not None:
+        return key in _FILLED_IN
+    if key == "data.dataset":
+        path = os.path.realpath(os.path.expanduser(given))
+        return stored in (given, path, given.lower().replace("-", "_"))
+    if key == "model.patch" and stored:
+        return stored in (given, given * len(stored))
+    if key == "model.name":
+        return bool(stored == given.lower())
+    return bool(stored == given)
+
+
+_FILLED_IN = ("data.dataset", "model.patch", "train.precision", "train.steps")
+_FILLED_IN += ("train.log_every", "train.evaluate_every")

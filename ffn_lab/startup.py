@@ -1,0 +1,63 @@
+"""Reads the environment, and loads TensorFlow with the settings that must precede it."""
+
+import importlib
+import json
+import os
+import sys
+import tempfile
+
+from ffn_lab.errors import InputError
+
+
+def flag_in_environment(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def place_in_job() -> tuple[int, int]:
+    """This process's index among the workers in TF_CONFIG, and their number."""
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        if not config:
+            return 0, 1
+        jobs = config["cluster"]
+        if set(jobs) - {"chief", "worker"} or not all(isinstance(v, list) for v in jobs.values()):
+            raise ValueError("only lists named chief and worker are supported")
+        tasks = [(job, n) for job in ("chief", "worker") for n in range(len(jobs.get(job, ())))]
+        return tasks.index((config["task"]["type"], int(config["task"]["index"]))), len(tasks)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"TF_CONFIG cannot be used ({error}). It should read like "
+            '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+        ) from None
+
+
+def load_tensorflow() -> None:
+    """Import TensorFlow and Keras, quietly unless FFN_LAB_VERBOSE is set."""
+    # The default allocator returns XLA's large buffers to the system after every step, and the
+    # page faults then cost more than the arithmetic.
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    if "tensorflow" in sys.modules or flag_in_environment("FFN_LAB_VERBOSE"):
+        importlib.import_module("tensorflow")
+    else:
+        _import_quietly()
+    if importlib.import_module("keras").backend.backend() != "tensorflow":
+        raise InputError(
+            "Keras was loaded with another backend, and training needs TensorFlow. "
+            "Start again with KERAS_BACKEND=tensorflow."
+        )
+
+
+def _import_quietly() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # The C++ libraries write to the descriptor while they load, before they read any log level.
+    saved = os.dup(2)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            importlib.import_module("tensorflow").get_logger().setLevel("CRITICAL")
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+    importlib.import_module("absl.logging").set_verbosity("error")
