@@ -1,0 +1,45 @@
+"""The preprocessor that a saved model starts with."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from ffn_lab.layers import parts
+from ffn_lab.layers.parts import Shape, Tensor
+
+
+@parts.serializable
+class Standardize(keras.layers.Layer):
+    """Raw values to float32: y = (x − mean) / std, for each channel.
+
+    With `permute`, the positions are also put in one fixed random order.
+    """
+
+    def __init__(
+        self, mean: Sequence[float], std: Sequence[float], *, permute: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs | {"dtype": "float32"})
+        self.mean = tuple(mean)
+        self.std = tuple(std)
+        self.permute = permute
+
+    def call(self, x: Tensor) -> Tensor:
+        mean, std = np.array([self.mean, self.std], "float32")
+        x = (ops.cast(x, "float32") - mean) / std
+        if not self.permute:
+            return x
+        positions = math.prod(x.shape[1:-1])
+        # RandomState's stream is frozen, so a saved model keeps its order under any NumPy.
+        order = np.random.RandomState(0).permutation(positions)
+        permuted = ops.take(ops.reshape(x, (-1, positions, x.shape[-1])), order, axis=1)
+        return ops.reshape(permuted, (-1, *x.shape[1:]))
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"mean": self.mean, "std": self.std, "permute": self.permute}

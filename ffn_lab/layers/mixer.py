@@ -1,0 +1,66 @@
+"""A block that mixes tokens, then channels."""
+
+from typing import Any, Self
+
+import keras
+
+from ffn_lab.layers import parts
+from ffn_lab.layers.feedforward import FeedForward
+from ffn_lab.layers.parts import Shape, Tensor
+from ffn_lab.layers.residual import Residual
+from ffn_lab.layers.token_mixing import TokenMixing
+
+
+@parts.serializable
+class MixerBlock(keras.layers.Layer):
+    """MLP-Mixer's block (Tolstikhin et al. 2021).
+
+    u = x + TokenMixing(LN(x));  y = u + FeedForward(LN(u)), for x of shape (batch, tokens, width).
+
+    Args:
+        token_hidden: Width of the token MLP.
+        token_mixer: A layer to take the token MLP's place.
+        feedforward: A layer to take the place of the 4× GELU `FeedForward`.
+        residual: Arguments for both `Residual` wrappers, such as `{"norm": "rms"}`.
+    """
+
+    def __init__(
+        self,
+        token_hidden: int = 256,
+        *,
+        token_mixer: keras.Layer | None = None,
+        feedforward: keras.Layer | None = None,
+        residual: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.residual = dict(residual or {})
+        dtype = self.dtype_policy
+        if token_mixer is None:
+            token_mixer = TokenMixing(token_hidden, dtype=dtype, name="mixing")
+        if feedforward is None:
+            feedforward = FeedForward(dtype=dtype, name="feedforward")
+        self.tokens = Residual(token_mixer, dtype=dtype, name="tokens", **self.residual)
+        self.channels = Residual(feedforward, dtype=dtype, name="channels", **self.residual)
+
+    def build(self, input_shape: Shape) -> None:
+        self.tokens.build(input_shape)
+        self.channels.build(input_shape)
+
+    def call(self, x: Tensor, training: bool = False) -> Tensor:
+        return self.channels(self.tokens(x, training=training), training=training)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "token_mixer": keras.saving.serialize_keras_object(self.tokens.branch),
+            "feedforward": keras.saving.serialize_keras_object(self.channels.branch),
+            "residual": dict(self.residual),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        names = ("token_mixer", "feedforward")
+        return cls(**config | {n: keras.saving.deserialize_keras_object(config[n]) for n in names})

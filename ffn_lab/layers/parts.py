@@ -1,0 +1,80 @@
+"""What the layers are made of: activations, initialisers, norms and dense maps, by name."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import keras
+from keras import ops
+
+Tensor = Any
+Shape = tuple[Any, ...]
+_T = TypeVar("_T")
+
+serializable = keras.saving.register_keras_serializable(package="ffn_lab")
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": lambda x: 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5))),
+    "gelu_tanh": lambda x: ops.gelu(x, approximate=True),
+    "relu": ops.relu,
+    "relu2": lambda x: ops.square(ops.relu(x)),
+    "silu": ops.silu,
+    "tanh": ops.tanh,
+    "sigmoid": ops.sigmoid,
+    "none": lambda x: x,
+}
+
+INITIALIZERS: dict[str, Callable[[], keras.Initializer]] = {
+    "glorot": keras.initializers.GlorotUniform,
+    "lecun": keras.initializers.LecunNormal,
+    "he": keras.initializers.HeNormal,
+    "orthogonal": keras.initializers.Orthogonal,
+    "normal": lambda: keras.initializers.RandomNormal(stddev=0.02),
+    "zeros": keras.initializers.Zeros,
+}
+
+NORMS: dict[str, Callable[..., keras.Layer]] = {
+    "layer": keras.layers.LayerNormalization,
+    "rms": keras.layers.RMSNormalization,
+    "none": lambda epsilon, **kwargs: keras.layers.Identity(**kwargs),
+}
+
+
+def choose(options: Mapping[str, _T], name: str, what: str) -> _T:
+    if name not in options:
+        raise ValueError(f"Unknown {what} {name!r}. Choose from {', '.join(options)}.")
+    return options[name]
+
+
+def dense(
+    owner: keras.Layer, name: str, inputs: int, units: int, init: str, use_bias: bool = True
+) -> keras.layers.Dense:
+    """A built Dense layer in its owner's precision."""
+    initializer = choose(INITIALIZERS, init, "init")()
+    layer = keras.layers.Dense(
+        units,
+        use_bias=use_bias,
+        kernel_initializer=initializer,
+        name=name,
+        dtype=owner.dtype_policy,
+    )
+    layer.build((None, inputs))
+    return layer
+
+
+def on_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Apply `function` along the last axis, with the other axes folded into one.
+
+    A product of two matrices, and its gradient, is much faster than a broadcast batched one.
+    """
+    y = function(ops.reshape(x, (-1, x.shape[-1])))
+    return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))
+
+
+def rows(shape: Shape) -> int:
+    """The vectors in one example of this shape: its tokens, or 1."""
+    return math.prod(shape[1:-1])
+
+
+def kernel_size(*layers: keras.layers.Dense) -> int:
+    return sum(math.prod(layer.kernel.shape) for layer in layers)

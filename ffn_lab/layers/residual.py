@@ -1,0 +1,109 @@
+"""The wrapper that owns everything around a branch."""
+
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from ffn_lab.layers import parts
+from ffn_lab.layers.parts import Shape, Tensor
+
+
+@parts.serializable
+class Residual(keras.layers.Layer):
+    """A branch f with its skip connection and its norm N (He et al. 2016, Xiong et al. 2020).
+
+    pre: y = x + f(N(x)).  post: y = N(x + f(x)).  sandwich: y = x + N(f(N(x))).
+
+    Args:
+        branch: A layer that keeps its input's shape.
+        norm: layer, rms or none.
+        norm_position: pre, post or sandwich.
+        epsilon: The norm's epsilon.
+        skip: Without it the `x +` is left out, and nothing else changes.
+        dropout: Share of the branch's outputs dropped in training.
+        stochastic_depth: Chance that an example skips the branch in training (Huang et al. 2016).
+        layer_scale: First value of a learned scale for each of the branch's channels
+            (Touvron et al. 2021), or None for no scale.
+    """
+
+    def __init__(
+        self,
+        branch: keras.Layer,
+        *,
+        norm: str = "layer",
+        norm_position: str = "pre",
+        epsilon: float = 1e-6,
+        skip: bool = True,
+        dropout: float = 0.0,
+        stochastic_depth: float = 0.0,
+        layer_scale: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        if stochastic_depth and not skip:
+            raise ValueError("stochastic_depth drops the branch, so it needs skip=True.")
+        self.norm = norm
+        self.norm_position = norm_position
+        self.epsilon = epsilon
+        self.skip = skip
+        self.dropout = dropout
+        self.stochastic_depth = stochastic_depth
+        self.layer_scale = layer_scale
+        self.branch = branch
+        count = parts.choose({"pre": 1, "post": 1, "sandwich": 2}, norm_position, "norm_position")
+        make_norm = parts.choose(parts.NORMS, norm, "norm")
+        self.norms = [
+            make_norm(epsilon=epsilon, dtype=self.dtype_policy, name=f"norm_{index}")
+            for index in range(count)
+        ]
+        self.drop = keras.layers.Dropout(dropout, dtype=self.dtype_policy, name="drop")
+
+    def build(self, input_shape: Shape) -> None:
+        for norm in self.norms:
+            norm.build(input_shape)
+        # A symbolic call also builds the layers that a user's branch leaves to its first call.
+        output = self.branch(keras.KerasTensor(input_shape, self.compute_dtype))
+        if tuple(output.shape[1:]) != tuple(input_shape[1:]):
+            raise ValueError(
+                f"A branch must keep its input's shape, but {type(self.branch).__name__} turns "
+                f"{tuple(input_shape[1:])} into {tuple(output.shape[1:])}."
+            )
+        self.drop_branch = keras.layers.Dropout(
+            self.stochastic_depth,
+            noise_shape=(None, *[1] * (len(input_shape) - 1)),
+            dtype=self.dtype_policy,
+            name="drop_branch",
+        )
+        if self.layer_scale is not None:
+            initializer = keras.initializers.Constant(self.layer_scale)
+            self.scale = self.add_weight(input_shape[-1:], initializer, name="layer_scale")
+
+    def contribution(self, x: Tensor, training: bool = False) -> Tensor:
+        """What the block adds to the stream."""
+        y = x if self.norm_position == "post" else self.norms[0](x)
+        y = ops.cast(self.branch(y), self.compute_dtype)
+        if self.norm_position == "sandwich":
+            y = self.norms[1](y)
+        if self.layer_scale is not None:
+            y = y * self.scale
+        return self.drop_branch(self.drop(y, training=training), training=training)
+
+    def call(self, x: Tensor, training: bool = False) -> Tensor:
+        y = self.contribution(x, training)
+        if self.skip:
+            y = x + y
+        return self.norms[0](y) if self.norm_position == "post" else y
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("norm", "norm_position", "epsilon", "skip", "dropout", "stochastic_depth")
+        config = super().get_config() | {name: getattr(self, name) for name in names}
+        branch = keras.saving.serialize_keras_object(self.branch)
+        return config | {"layer_scale": self.layer_scale, "branch": branch}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config | {"branch": keras.saving.deserialize_keras_object(config["branch"])})

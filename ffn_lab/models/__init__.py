@@ -1,0 +1,1 @@
+"""Stems, blocks and heads put together, and what they cost."""

@@ -1,0 +1,201 @@
+"""The one builder: every model is stem → blocks → head."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import keras
+
+from ffn_lab.config import Config, ModelConfig
+from ffn_lab.errors import InputError, either, first_line, suggestion
+from ffn_lab.layers import parts, patches, registry, token_mixing
+from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
+from ffn_lab.layers.inputs import Standardize
+from ffn_lab.layers.mixer import MixerBlock
+from ffn_lab.layers.residual import Residual
+from ffn_lab.spec import DataSpec, dimensions
+
+
+def build_core(
+    model: ModelConfig, spec: DataSpec, *, seed: int | None = None, precision: str = "float32"
+) -> keras.Model:
+    """The numeric part of a model: standardised float32 inputs in, float32 logits out."""
+    if seed is not None:
+        keras.utils.set_random_seed(seed)
+    with _precision(precision), _blaming_the_block(model):
+        x = inputs = keras.Input(spec.input_shape, name="standardised")
+        for layer in (*_stem(model, spec), *_blocks(model), *_head(model, spec)):
+            x = layer(x)
+        return keras.Model(inputs, x, name="core")
+
+
+def preprocessor(config: Config, spec: DataSpec) -> Standardize:
+    permute = config.data.permute_pixels
+    return Standardize(spec.mean, spec.std, permute=permute, name="preprocess")
+
+
+def with_preprocessor(core: keras.Model, config: Config, spec: DataSpec) -> keras.Model:
+    """The model that is saved: raw inputs in, logits out."""
+    raw = keras.Input(spec.input_shape, dtype=spec.input_dtype, name="inputs")
+    return keras.Model(raw, core(preprocessor(config, spec)(raw)), name="ffn_lab")
+
+
+def part_of(layer: keras.Layer) -> str:
+    """Which of stem, blocks and head a core's layer belongs to."""
+    return {"stem": "stem", "block": "blocks", "head": "head"}[layer.name.split("_")[0]]
+
+
+def patch_size(model: ModelConfig, spec: DataSpec) -> tuple[int, ...]:
+    """The patch's size along each axis: the user's if it fits, or a fitting one if none is set."""
+    sizes = spec.input_shape[:-1]
+    if len(sizes) not in (1, 2):
+        raise InputError(
+            f"Patches are cut from images or signals, and an example of {spec.name} has the shape "
+            f"{dimensions(spec.input_shape)}. Give a channel axis, or use --model=residual."
+        )
+    if model.patch is None:
+        return patches.fitting_patch(sizes)
+    patch = model.patch * len(sizes) if len(model.patch) == 1 else model.patch
+    if len(patch) != len(sizes) or any(n % p for n, p in zip(sizes, patch, strict=True)):
+        fitting = patches.divisors(math.gcd(*sizes))[1:-1]
+        fitting = fitting or [dimensions(patches.fitting_patch(sizes))]
+        raise InputError(
+            f"model.patch={dimensions(model.patch)} does not divide the {dimensions(sizes)} "
+            f"{'images' if len(sizes) == 2 else 'samples'} of {spec.name}. Use {either(fitting)}."
+        )
+    return patch
+
+
+def _stem(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
+    if model.stem == "patches":
+        yield patches.PatchEmbedding(
+            model.width,
+            patch_size(model, spec),
+            overlap=model.patch_overlap,
+            positions=model.positions,
+            init=model.init,
+            name="stem",
+        )
+        return
+    yield keras.layers.Flatten(name="stem_flatten")
+    if model.block != "dense":
+        initializer = parts.INITIALIZERS[model.init]()
+        yield keras.layers.Dense(model.width, kernel_initializer=initializer, name="stem")
+
+
+def _blocks(model: ModelConfig) -> Iterator[keras.Layer]:
+    if model.block == "dense":
+        for number, units in enumerate(model.hidden, 1):
+            yield HiddenLayer(
+                units,
+                activation=model.activation,
+                dropout=model.dropout,
+                init=model.init,
+                name=f"block_{number}",
+            )
+        return
+    for number in range(1, model.depth + 1):
+        residual = {
+            "norm": model.norm,
+            "norm_position": model.norm_position,
+            "epsilon": model.norm_epsilon,
+            "skip": model.skip,
+            "dropout": model.dropout,
+            "stochastic_depth": model.stochastic_depth * number / model.depth,
+            "layer_scale": model.layer_scale,
+        }
+        mixer, feedforward, name = _token_mixer(model), _feedforward(model), f"block_{number}"
+        if mixer and feedforward:
+            yield MixerBlock(
+                token_mixer=mixer, feedforward=feedforward, residual=residual, name=name
+            )
+        elif mixer or feedforward:
+            yield Residual(mixer or feedforward, name=name, **residual)
+
+
+def _token_mixer(model: ModelConfig) -> keras.Layer | None:
+    match model.token_mixing:
+        case "mlp" | "gating":
+            cls = (
+                token_mixing.TokenMixing
+                if model.token_mixing == "mlp"
+                else token_mixing.SpatialGating
+            )
+            return cls(
+                model.token_hidden,
+                activation=model.activation,
+                init=model.init,
+                zero_output=model.zero_branch,
+                name="mixing",
+            )
+        case "linear":
+            init = "zeros" if model.zero_branch else model.init
+            return token_mixing.TokenLinear(init=init, name="mixing")
+        case "pool":
+            return token_mixing.TokenPooling(name="mixing")
+    return None
+
+
+def _feedforward(model: ModelConfig) -> keras.Layer | None:
+    if model.block == "none":
+        return None
+    if model.block in registry.BUILT_IN:
+        arguments = {
+            "expansion": model.expansion,
+            "activation": registry.GATED.get(model.block, model.activation),
+            "init": model.init,
+            "zero_output": model.zero_branch,
+            "name": "feedforward",
+        }
+        cls = GatedFeedForward if model.block in registry.GATED else FeedForward
+        return cls(**arguments | model.block_args)
+    if model.block not in registry.USER_BLOCKS:
+        hint = suggestion(model.block, [*registry.BUILT_IN, *registry.USER_BLOCKS])
+        raise InputError(
+            f"There is no block named {model.block}. {hint} Your own needs --plugin=FILE."
+        )
+    if model.zero_branch:
+        raise InputError(
+            f"model.zero_branch cannot reach inside the block {model.block}. "
+            "Set it to false; model.layer_scale=0 starts any block at zero."
+        )
+    hidden = max(1, round(model.expansion * model.width))
+    return registry.USER_BLOCKS[model.block](**{"hidden": hidden} | model.block_args)
+
+
+def _head(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
+    if model.block != "dense" and model.norm != "none":
+        yield parts.NORMS[model.norm](epsilon=model.norm_epsilon, name="head_norm")
+    if model.stem == "patches":
+        yield keras.layers.GlobalAveragePooling1D(name="head_mean")
+    initializer = parts.INITIALIZERS["zeros" if model.zero_head else model.init]()
+    yield keras.layers.Dense(
+        len(spec.classes), kernel_initializer=initializer, dtype="float32", name="head"
+    )
+
+
+@contextlib.contextmanager
+def _precision(precision: str) -> Iterator[None]:
+    """The global policy, since a user's block makes its own layers without naming one."""
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+@contextlib.contextmanager
+def _blaming_the_block(model: ModelConfig) -> Iterator[None]:
+    """A user's code or arguments that fail are bad input. Any other failure is the lab's bug."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or (
+            model.block in registry.BUILT_IN and not model.block_args
+        ):
+            raise
+        raise InputError(
+            f"The block {model.block} cannot be built with model.block_args={model.block_args}: "
+            f"{first_line(error)}."
+        ) from error

@@ -1,0 +1,111 @@
+"""A model's shapes, parameters and FLOPs, found without allocating its weights."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import keras
+
+from ffn_lab.config import ModelConfig
+from ffn_lab.layers import FeedForward, MixerBlock, Residual, parts
+from ffn_lab.layers.parts import Shape
+from ffn_lab.models import builder, traced_flops
+from ffn_lab.spec import DataSpec, dimensions
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    name: str
+    part: str
+    kind: str
+    output_shape: tuple[int, ...]
+    params: int
+    flops: int | None  # Twice the multiply-adds of one example's matrix products.
+    activations: int  # About how many numbers one example leaves for the backward pass.
+
+
+@dataclass(frozen=True)
+class Cost:
+    input_shape: tuple[int, ...]
+    layers: tuple[LayerCost, ...]
+
+    @property
+    def params(self) -> int:
+        return sum(layer.params for layer in self.layers)
+
+    @property
+    def flops(self) -> int | None:
+        counts = [layer.flops for layer in self.layers]
+        return None if None in counts else sum(filter(None, counts))
+
+    @property
+    def activations(self) -> int:
+        return sum(layer.activations for layer in self.layers)
+
+    def totals(self) -> dict[str, object]:
+        by_part = {
+            part: sum(layer.params for layer in self.layers if layer.part == part)
+            for part in ("stem", "blocks", "head")
+        }
+        return {"params": self.params, "params_by_part": by_part, "flops_per_example": self.flops}
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        """A header and rows of text."""
+        rows = [["input", "", dimensions(self.input_shape), "", ""]]
+        rows += [
+            [row.name, row.kind, dimensions(row.output_shape), count(row.params), count(row.flops)]
+            for row in self.layers
+        ]
+        rows.append(["total", "", "", count(self.params), count(self.flops)])
+        return ["layer", "kind", "output", "parameters", "FLOPs an example"], rows
+
+
+def count(number: int | None) -> str:
+    return "unknown" if number is None else f"{number:,}"
+
+
+def measure(model: ModelConfig, spec: DataSpec) -> Cost:
+    def outline() -> Cost:
+        with keras.StatelessScope(initialize_variables=False):
+            return Cost(spec.input_shape, tuple(_layers(builder.build_core(model, spec))))
+
+    # Keras lists the variables that it has yet to allocate, one list a thread, and would allocate
+    # these at its next chance. The list ends with the thread.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(outline).result()
+
+
+def _layers(core: keras.Model) -> Iterator[LayerCost]:
+    for layer in core.layers[1:]:
+        shape, output = (1, *layer.input.shape[1:]), tuple(layer.output.shape[1:])
+        pieces = [layer.tokens, layer.channels] if isinstance(layer, MixerBlock) else [layer]
+        for piece in pieces:
+            inner = piece.branch if isinstance(piece, Residual) else piece
+            products = _multiply_adds(inner, shape)
+            params = sum(math.prod(weight.shape) for weight in piece.weights)
+            hidden = _hidden_values(inner, shape) if inner is not piece else 0
+            yield LayerCost(
+                name=layer.name if piece is layer else f"{layer.name}/{piece.name}",
+                part=builder.part_of(layer),
+                kind=type(inner).__name__,
+                output_shape=output,
+                params=params,
+                flops=None if products is None else 2 * products,
+                activations=3 * math.prod(output) + 2 * hidden,
+            )
+
+
+def _hidden_values(branch: keras.Layer, shape: Shape) -> int:
+    inputs, units = branch.up.kernel.shape if isinstance(branch, FeedForward) else (1, 4)
+    return math.prod(shape[1:]) // inputs * units
+
+
+def _multiply_adds(layer: keras.Layer, shape: Shape) -> int | None:
+    if hasattr(layer, "multiply_adds"):
+        return int(layer.multiply_adds(shape))
+    if isinstance(layer, keras.layers.Dense):
+        return parts.rows(shape) * parts.kernel_size(layer)
+    if type(layer).__module__.startswith("keras."):
+        return 0  # Flatten, a norm or a mean.
+    return traced_flops.multiply_adds(layer, shape)

@@ -1,0 +1,29 @@
+"""One of each layer, with the shape of an example that it takes. It imports Keras alone."""
+
+from ffn_lab import layers
+from ffn_lab.layers import feedforward, token_mixing
+
+TOKENS = (6, 8)
+CASES = {
+    "feedforward": (lambda: layers.FeedForward(dropout=0.1), TOKENS),
+    "bottleneck": (lambda: layers.FeedForward(expansion=0.25, use_bias=False), (8,)),
+    "gated": (lambda: layers.GatedFeedForward(activation="gelu"), TOKENS),
+    "hidden": (lambda: feedforward.HiddenLayer(5, dropout=0.1), (8,)),
+    "residual": (
+        lambda: layers.Residual(
+            layers.FeedForward(7),
+            norm="rms",
+            norm_position="sandwich",
+            stochastic_depth=0.1,
+            layer_scale=0.5,
+        ),
+        TOKENS,
+    ),
+    "token_mlp": (lambda: layers.TokenMixing(5), TOKENS),
+    "token_linear": (token_mixing.TokenLinear, TOKENS),
+    "token_gating": (lambda: token_mixing.SpatialGating(5), TOKENS),
+    "token_pooling": (token_mixing.TokenPooling, TOKENS),
+    "mixer": (lambda: layers.MixerBlock(5, residual={"dropout": 0.1}), TOKENS),
+    "patches": (lambda: layers.PatchEmbedding(5, (2, 3), overlap=1, positions=True), (4, 9, 2)),
+    "signal": (lambda: layers.PatchEmbedding(5), (32, 1)),
+}
