@@ -1,0 +1,1 @@
+"""Sources → a DataSpec and splits that can be read by index."""

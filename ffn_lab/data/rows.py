@@ -1,0 +1,110 @@
+"""Examples that can be read by index, from memory or from disk.
+
+A step's batch is a function of the seed and the step, so every source must be able to seek.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import psutil
+import tensorflow as tf
+
+from ffn_lab.spec import DataSpec
+
+
+class Rows(Protocol):
+    def read(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """For each array of indices, those examples."""
+
+
+@dataclass(frozen=True)
+class InMemory:
+    array: np.ndarray
+
+    def read(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return (self.array[indices] for indices in batches)
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Records that are fetched by index, and decoded ahead of the trainer by `tf.data`."""
+
+    fetch: Callable[[np.ndarray], list[bytes]]
+    decode: Callable[[tf.Tensor], Any]
+
+    def read(self, batches: Iterable[np.ndarray]) -> Iterator[Any]:
+        def records() -> Iterator[np.ndarray]:
+            # As objects, since NumPy's own strings lose their trailing zero bytes.
+            return (np.array(self.fetch(indices), object) for indices in batches)
+
+        def decoded(batch: tf.Tensor) -> tf.data.Dataset:
+            examples = tf.data.Dataset.from_tensor_slices(batch).map(self.decode, tf.data.AUTOTUNE)
+            return examples.batch(tf.size(batch, tf.int64))
+
+        signature = tf.TensorSpec([None], tf.string)
+        dataset = tf.data.Dataset.from_generator(records, output_signature=signature)
+        return dataset.flat_map(decoded).prefetch(1).as_numpy_iterator()
+
+
+@dataclass(frozen=True)
+class Split:
+    """Some of a source's rows, with their labels."""
+
+    rows: Rows
+    index: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def whole(cls, rows: Rows, labels: np.ndarray) -> "Split":
+        return cls(rows, np.arange(len(labels)), labels.astype(np.int32))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def subset(self, positions: np.ndarray) -> "Split":
+        return replace(self, index=self.index[positions], labels=self.labels[positions])
+
+    def inputs(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """For each array of positions in this split, those examples."""
+        return self.rows.read(self.index[positions] for positions in batches)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        return next(self.inputs([positions]))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set as its publisher split it."""
+
+    name: str
+    origin: str
+    classes: tuple[str, ...]
+    train: Split
+    validation: Split | None = None
+    test: Split | None = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    spec: DataSpec
+    origin: str
+    train: Split
+    validation: Split
+    test: Split
+
+
+@dataclass(frozen=True)
+class Readers:
+    """The workers that load a data set together: this one's place, and a sum over all of them."""
+
+    index: int = 0
+    count: int = 1
+    total: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    def should_stream(self, choice: bool | None, size: int) -> bool:
+        """Unless the user chose: whether `size` bytes pass a quarter of any worker's memory."""
+        if choice is not None:
+            return choice
+        return bool(self.total(np.array([size > psutil.virtual_memory().total / 4], np.int64))[0])

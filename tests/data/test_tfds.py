@@ -1,0 +1,164 @@
+import contextlib
+import functools
+import http.server
+import socket
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core.utils import gcs_utils
+from tensorflow_datasets.image_classification import mnist
+
+from ffn_lab import api
+from ffn_lab.config import DataConfig
+from ffn_lab.data import sources, tfds_download
+from ffn_lab.errors import InputError
+from tests.support import TINY, idx_folder, striped
+
+
+@pytest.fixture(autouse=True)
+def no_buckets(monkeypatch):
+    monkeypatch.setattr(gcs_utils, "exists", lambda path: pytest.fail(f"Looked for {path}"))
+
+
+def prepared(folder, name, splits, shape=(6, 8, 3), **options):
+    """A real TFDS data set, from local rows."""
+    features = {
+        "picture": tfds.features.Image(shape=shape),
+        "kind": tfds.features.ClassLabel(names=list("abc")),
+    }
+    rows = {
+        split: [
+            (i, {"picture": x, "kind": int(y)})
+            for i, (x, y) in enumerate(zip(*arrays, strict=True))
+        ]
+        for split, arrays in splits.items()
+    }
+    return tfds.dataset_builders.store_as_tfds_dataset(
+        name,
+        "1.0.0",
+        tfds.features.FeaturesDict(features),
+        rows,
+        data_dir=folder,
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=2),
+        **options,
+    )
+
+
+def load(name, folder, offline=True, **changes):
+    return sources.load(DataConfig(dataset=name, data_dir=str(folder), **changes), offline=offline)[
+        0
+    ]
+
+
+def pairs(*splits):
+    return sorted(
+        (x.tobytes(), int(y))
+        for split in splits
+        for x, y in zip(split.take(np.arange(len(split))), split.labels, strict=True)
+    )
+
+
+@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prepared_data_set_gives_back_its_rows(tmp_path, stream, file_format):
+    train, test = striped(60, (6, 8, 3)), striped(20, (6, 8, 3), seed=1)
+    prepared(tmp_path, "stripes", {"train": train, "test": test}, file_format=file_format)
+    data = load("stripes", tmp_path, stream=stream)
+    assert data.spec.classes == ("a", "b", "c")
+    for found, (images, labels) in (
+        (pairs(data.train, data.validation), train),
+        (pairs(data.test), test),
+    ):
+        assert found == sorted(zip((x.tobytes() for x in images), labels, strict=True))
+
+
+def test_streaming_and_memory_train_to_the_same_result(tmp_path):
+    prepared(tmp_path, "stripes", {"train": striped(200, (6, 8, 3))})
+    given = TINY | {"data.dataset": "stripes", "data.data_dir": str(tmp_path)}
+    a, b = (
+        api.train(None, given | {"data.stream": s}, workdir=tmp_path / str(s))
+        for s in (True, False)
+    )
+    assert a["test"] == b["test"] and a["test"]["accuracy"] > 0.9
+
+
+def test_mixed_sizes_are_resized_and_an_unlabelled_test_split_is_passed_over(tmp_path):
+    images = [np.full((5 + i % 4, 9, 3), 7, np.uint8) for i in range(30)]
+    labels = np.arange(30) % 3
+    splits = {
+        "train": (images, labels),
+        "validation": (images[:9], labels[:9]),
+        "test": (images, labels * 0 - 1),
+    }
+    prepared(tmp_path, "mixed", splits, shape=(None, None, 3))
+    data = load("mixed", tmp_path, image_size="4x6")
+    assert data.spec.input_shape == (4, 6, 3) and data.spec.mean == (7, 7, 7)
+    assert (len(data.train), len(data.validation), len(data.test)) == (27, 3, 9)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_corrupt_image_is_named_before_training(tmp_path, stream):
+    builder = prepared(tmp_path, "stripes", {"train": striped(60, (6, 8, 3))})
+    shard = sorted(Path(builder.data_dir).glob("*tfrecord*"))[1]
+    pieces = shard.read_bytes().split(b"IDAT")
+    pieces[4] = bytes(20) + pieces[4][20:]
+    shard.write_bytes(b"IDAT".join(pieces))
+    with pytest.raises(InputError, match=f"record 3 of {shard} is corrupt"):
+        load("stripes", tmp_path, stream=stream)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("cifar1O", "Did you mean cifar10"),
+        ("iris", "not a data set of images"),
+        ("huggingface:mnist", "community"),
+        ("my/folder", "neither a folder nor"),
+    ],
+)
+def test_other_names_are_refused(tmp_path, name, cause):
+    with pytest.raises(InputError, match=cause):
+        load(name, tmp_path)
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """Points TFDS's own Fashion-MNIST builder at a loopback port, and at a small copy."""
+    monkeypatch.setenv("XDG_DATA_DIRS", str(tmp_path))
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(mnist, "_TRAIN_EXAMPLES", 300)
+    monkeypatch.setattr(mnist, "_TEST_EXAMPLES", 50)
+    return lambda port: monkeypatch.setattr(mnist.FashionMNIST, "URL", f"http://127.0.0.1:{port}/")
+
+
+@contextlib.contextmanager
+def serving(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+def test_fashion_mnist_is_downloaded_once_and_then_preferred_to_debians(tmp_path, mirror, capsys):
+    with serving(idx_folder(tmp_path / "site", shape=(28, 28), suffix=".gz")) as port:
+        mirror(port)
+        data = load(None, tmp_path / "tfds", offline=False)
+    assert (data.spec.name, len(data.train), len(data.test)) == ("fashion_mnist", 270, 50)
+    assert "Dl Completed" in capsys.readouterr().err
+    idx_folder(tmp_path / "datasets" / "fashion-mnist", count=99)
+    assert load(None, tmp_path / "tfds").spec == data.spec
+
+
+def test_a_download_that_makes_no_progress_ends(tmp_path, mirror, monkeypatch):
+    monkeypatch.setattr(tfds_download, "STALL_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        mirror(silent.getsockname()[1])
+        with pytest.raises(InputError, match="could not be downloaded"):
+            load("fashion_mnist", tmp_path, offline=False)
+        assert load(None, tmp_path, offline=False).spec.name == "digits"
