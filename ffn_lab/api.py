@@ -1,0 +1,129 @@
+"""One function a command, for scripts and notebooks. Each returns what `--json` prints.
+
+`settings` takes the keys of `--set`, as in `{"model.width": 64, "train.epochs": 2}`. Bad input
+raises `ffn_lab.errors.InputError`, before TensorFlow is loaded wherever that is possible.
+"""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ffn_lab import plugins as plugin_files
+from ffn_lab import requests, startup
+from ffn_lab import settings as known
+from ffn_lab.config import Config
+from ffn_lab.console import say, warn
+from ffn_lab.errors import InputError, either
+from ffn_lab.records import Record, RunFolder
+from ffn_lab.requests import PathLike
+
+__all__ = ["describe", "evaluate", "train"]
+
+Changes = Mapping[str, Any] | None
+
+
+def train(
+    model: str | None = None,
+    settings: Changes = None,
+    *,
+    config: PathLike | None = None,
+    workdir: PathLike | None = None,
+    plugins: Sequence[PathLike] = (),
+    resume: bool = False,
+    offline: bool = False,
+) -> Record:
+    """Train one model, and return its summary."""
+    given = requests.gather(model, config, settings)
+    is_chief = startup.place_in_job()[0] == 0
+    if resume:
+        folder = RunFolder.existing(_needed_to_resume(workdir))
+        chosen = requests.resumed_config(folder.config(), given, plugins)
+        if is_chief:
+            with folder.locked():
+                pass  # Refuses a live folder now, and not after TensorFlow has loaded.
+        if (summary := folder.summary()) and summary["status"] == "finished":
+            say("This run has already finished.")
+            return summary | {"workdir": str(folder.path)}
+    else:
+        chosen = requests.new_config(given, plugins)
+        # The chief may have filled the folder by the time that another worker looks.
+        folder = RunFolder.new(workdir if is_chief else None, chosen.model.name)
+    result: Record = _load("workflows.train", plugins).train(
+        chosen, folder, resume=resume, offline=offline
+    )
+    return result
+
+
+def evaluate(
+    run: PathLike,
+    settings: Changes = None,
+    *,
+    split: str = "test",
+    plugins: Sequence[PathLike] = (),
+    offline: bool = False,
+) -> Record:
+    """Score the best model of a saved run on the train, validation or test split."""
+    split = _split(split)
+    folder, chosen = _saved_run(run, settings, plugins)
+    result: Record = _load("workflows.evaluate", plugins).evaluate(folder, chosen, split, offline)
+    return result
+
+
+def describe(
+    model: str | None = None,
+    settings: Changes = None,
+    *,
+    config: PathLike | None = None,
+    input_shape: Sequence[int] | None = None,
+    classes: int | None = None,
+    plugins: Sequence[PathLike] = (),
+    offline: bool = False,
+) -> Record:
+    """Print and return a model's shapes, parameters and FLOPs. It needs no data set."""
+    chosen = requests.new_config(requests.gather(model, config, settings), plugins)
+    shape = None if input_shape is None else tuple(input_shape)
+    if shape is not None and not (1 <= len(shape) <= 3 and all(1 <= n <= 10**6 for n in shape)):
+        raise InputError("--input_shape takes one to three sizes up to a million, as in 224,224,3.")
+    if classes is not None and not 2 <= classes <= 10**6:
+        raise InputError(f"--classes={classes} is refused: it should be from 2 to a million.")
+    result: Record = _load("workflows.describe", plugins).describe(chosen, shape, classes, offline)
+    return result
+
+
+def _load(module: str, plugins: Sequence[PathLike]) -> Any:
+    """A module that needs TensorFlow."""
+    startup.load_tensorflow()
+    plugin_files.load(plugins)
+    return importlib.import_module(f"ffn_lab.{module}")
+
+
+def _needed_to_resume(workdir: PathLike | None) -> PathLike:
+    if workdir is None:
+        raise InputError("--resume needs --workdir=DIR, the folder to go on with.")
+    return workdir
+
+
+def _split(name: str) -> str:
+    splits = ("train", "validation", "test")
+    if name.lower() not in splits:
+        raise InputError(f"There is no split named {name}. Use {either(splits)}.")
+    return name.lower()
+
+
+def _saved_run(
+    run: PathLike, changes: Changes, plugins: Sequence[PathLike]
+) -> tuple[RunFolder, Config]:
+    """A run's settings, on this machine's devices, with the changes that leave its model alone."""
+    folder = RunFolder.existing(run)
+    stored = folder.config()
+    for name in plugin_files.changed(stored.plugins, plugins):
+        warn(f"The plug-in {name} has changed since this run was trained.")
+    given = requests.gather(None, None, changes)
+    free = (*requests.FREE_ON_RESUME, "data.dataset", "train.batch_size", "train.precision")
+    if fixed := [key for key in given if not key.startswith(free)]:
+        raise InputError(f"{fixed[0]} belongs to the trained model, and cannot be changed now.")
+    if str(given.get("train.precision")).lower() == "auto":
+        del given["train.precision"]
+    return folder, known.replace(
+        stored, {"runtime.device": "auto", "runtime.replicas": None} | given
+    )

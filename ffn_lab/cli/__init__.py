@@ -1,0 +1,67 @@
+"""The command line: absl flags in, text out. Each command is one module, loaded on demand."""
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+from ffn_lab import __version__
+from ffn_lab.errors import InputError, InterruptError, LabError, suggestion
+
+COMMANDS = {
+    "train": "train one model (the default)",
+    "describe": "shapes, parameters and FLOPs, layer by layer",
+    "evaluate": "score a saved run",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if argv is None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _terminate)
+    try:
+        _run(arguments)
+    except InterruptError as error:
+        print(error, file=sys.stderr)
+        return error.exit_status
+    except LabError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    from ffn_lab import records
+    from ffn_lab.cli import flags
+
+    if arguments == ["--version"]:
+        print(f"FFN Lab {__version__}")
+        return
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
+    named = bool(arguments) and not arguments[0].startswith("-")
+    name = arguments.pop(0) if named else "train"
+    if name not in COMMANDS:
+        raise InputError(f"There is no command {name}. {suggestion(name, COMMANDS)}")
+    command = importlib.import_module(f"ffn_lab.cli.{name}")
+    if {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
+        print(flags.help_text(name, command, {} if named else COMMANDS))
+        return
+    options = flags.parse(name, command, arguments)
+    if options.verbose:
+        os.environ["FFN_LAB_VERBOSE"] = "1"
+    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+        result = command.run(options)
+    if options.json:
+        print(records.to_json(result))
+
+
+def _terminate(number: int, _: object) -> None:
+    raise InterruptError("Terminated.", number)

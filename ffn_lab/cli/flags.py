@@ -1,0 +1,125 @@
+"""Every flag, once. A command lists the ones that it takes."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from absl import flags as absl
+
+from ffn_lab import settings
+from ffn_lab.errors import InputError, suggestion
+
+
+@dataclass(frozen=True)
+class Flag:
+    value: str  # What the help shows after `=`.
+    help: str
+    key: str | None = None  # The setting that it stands for.
+    define: Callable[..., Any] = absl.DEFINE_string
+
+
+def _switch(text: str) -> Flag:
+    return Flag("", text, define=absl.DEFINE_boolean)
+
+
+FLAGS = {
+    "model": Flag(
+        "NAME",
+        "mlp, plain, residual, mixer (the default), or a published size: mixer_s32, mixer_s16, "
+        "mixer_b32, mixer_b16, mixer_l16",
+    ),
+    "dataset": Flag(
+        "NAME|DIR",
+        "a labelled image data set of TensorFlow Datasets, digits, or a folder of IDX files "
+        "(default: fashion_mnist)",
+        "data.dataset",
+    ),
+    "data_dir": Flag(
+        "DIR", "where TFDS keeps its data (default: ~/tensorflow_datasets)", "data.data_dir"
+    ),
+    "config": Flag("FILE", "a YAML file of settings, such as a run's config.yaml"),
+    "set": Flag(
+        "KEY=VALUE", "one setting of docs/settings.md; repeatable", define=absl.DEFINE_multi_string
+    ),
+    "plugin": Flag(
+        "FILE.py",
+        "run this file, which registers a block; repeatable",
+        define=absl.DEFINE_multi_string,
+    ),
+    "workdir": Flag("DIR", "where to write (default: a new folder under runs/)"),
+    "resume": _switch("go on with what --workdir holds"),
+    "seed": Flag("N", "the seed of the weights, the batches and dropout (default: 0)", "seed"),
+    "epochs": Flag("N", "passes over the training split", "train.epochs"),
+    "steps": Flag("N", "optimizer steps, in place of --epochs", "train.steps"),
+    "batch_size": Flag(
+        "N", "examples in a batch, over all replicas (default: 128)", "train.batch_size"
+    ),
+    "device": Flag("auto|cpu|gpu", "auto takes every GPU, or else the CPU", "runtime.device"),
+    "replicas": Flag("N", "N GPUs, or N logical CPU devices, on each machine", "runtime.replicas"),
+    "precision": Flag("auto|float32|bfloat16|float16", "auto is float32", "train.precision"),
+    "split": Flag("train|validation|test", "the split to score"),
+    "input_shape": Flag("H,W,C", "the shape of one example, such as 224,224,3 or 40,1"),
+    "classes": Flag("N", "the number of classes", define=absl.DEFINE_integer),
+    "offline": _switch("never use the network (or FFN_LAB_OFFLINE=1)"),
+    "json": _switch("print the result as one JSON object, alone on standard output"),
+    "verbose": _switch("show TensorFlow's own log lines (or FFN_LAB_VERBOSE=1)"),
+}
+ALWAYS = ("json", "verbose")
+DATA = ("dataset", "data_dir", "offline")
+RECIPE = ("config", "set", "plugin", "seed", "epochs", "steps", "batch_size", "precision")
+
+
+def parse(name: str, command: ModuleType, arguments: list[str]) -> SimpleNamespace:
+    """The flags' values, with `settings` from those that stand for one, and `argument`."""
+    names = (*command.FLAGS, *ALWAYS)
+    values = absl.FlagValues()
+    for flag in names:
+        default = False if FLAGS[flag].define is absl.DEFINE_boolean else None
+        FLAGS[flag].define(flag, default, FLAGS[flag].help, flag_values=values)
+        if "_" in flag:
+            absl.DEFINE_alias(flag.replace("_", "-"), flag, flag_values=values)
+    try:
+        positional = values([name, *arguments])[1:]
+    except absl.UnrecognizedFlagError as error:
+        keys = [key for key in sorted(settings.KEYS) if error.flagname in (key, key.split(".")[-1])]
+        hint = suggestion(f"--{error.flagname}", [f"--{flag}" for flag in names])
+        if keys and "set" in names:
+            hint = f"Write --set {keys[0]}=VALUE."
+        raise InputError(f"{name} has no flag --{error.flagname}. {hint}") from None
+    except absl.Error as error:
+        raise InputError(f"{error}. See `{name} --help`.") from None
+    if len(positional) != bool(command.ARGUMENT):
+        wanted = f"one {command.ARGUMENT}" if command.ARGUMENT else "flags only, after its name"
+        raise InputError(
+            f"{name} takes {wanted}, and got {' '.join(positional) or 'none'}. See `{name} --help`."
+        )
+    options = {flag: values[flag].value for flag in names}
+    chosen = settings.assignments(options.get("set") or [])
+    for flag, value in options.items():
+        if value == "":
+            raise InputError(f"--{flag} is empty. Give it a value, or leave it out.")
+        if (key := FLAGS[flag].key) and value is not None:
+            if key in chosen:
+                raise InputError(f"--{flag} and --set {key} are the same setting. Give one.")
+            chosen[key] = value
+    if options.get("epochs") and options.get("steps"):
+        raise InputError("--epochs and --steps both set the length of training. Give one.")
+    options |= {"plugin": options.get("plugin") or [], "settings": chosen}
+    return SimpleNamespace(**options, argument=positional[0] if positional else None)
+
+
+def help_text(name: str, command: ModuleType, commands: dict[str, str]) -> str:
+    usage = " ".join(filter(None, ["[COMMAND]" if commands else name, command.ARGUMENT, "[FLAGS]"]))
+    lines = [f"Usage: python run.py {usage}    (installed: ffn-lab {usage})", ""]
+    if commands:
+        lines += ["Commands, each with its own --help:"]
+        lines += [f"  {other:<10}{job}" for other, job in commands.items()] + [""]
+    lines += [(command.__doc__ or "").strip(), "", "Flags:"]
+    for flag in (*command.FLAGS, *ALWAYS):
+        lines.append(f"  --{flag}={FLAGS[flag].value}".rstrip("="))
+        lines += textwrap.wrap(
+            FLAGS[flag].help, 80, initial_indent=" " * 6, subsequent_indent=" " * 6
+        )
+    return "\n".join(lines)

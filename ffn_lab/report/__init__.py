@@ -1,0 +1,1 @@
+"""Figures, tables and pages, from records and arrays alone."""

@@ -1,0 +1,41 @@
+"""Writes TensorBoard's event files, without TensorFlow.
+
+Each event is appended as it comes, so a file's size marks a point in the run to cut back to.
+"""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+Value = summary_pb2.Summary.Value
+
+
+class EventLog:
+    """One TensorBoard run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / f"events.out.tfevents.{time.time_ns()}.ffn_lab"
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        self.write([Value(tag=tag, simple_value=value) for tag, value in values.items()], step)
+
+    def text(self, tag: str, markdown: str, step: int = 0) -> None:
+        tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[markdown.encode()])
+        self.write([Value(tag=tag, tensor=tensor, metadata=metadata("text"))], step)
+
+    def write(self, values: list[Value], step: int = 0) -> None:
+        now = time.time()
+        events = [event_pb2.Event(wall_time=now, step=step, summary={"value": values})]
+        if not self._path.exists():
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            events.insert(0, event_pb2.Event(wall_time=now, file_version="brain.Event:2"))
+        with self._path.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
+
+
+def metadata(plugin: str, content: bytes = b"") -> summary_pb2.SummaryMetadata:
+    return summary_pb2.SummaryMetadata(plugin_data={"plugin_name": plugin, "content": content})

@@ -1,0 +1,55 @@
+"""Rows of text as Markdown, LaTeX and CSV, in which a user's text stays text."""
+
+import csv
+import html
+import io
+import re
+import textwrap
+from collections.abc import Sequence
+
+_LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "×": r"$\times$",
+}
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    def line(cells: list[str]) -> str:
+        escaped = (re.sub(r"([\\`*_\[\]|])", r"\\\1", html.escape(c, quote=False)) for c in cells)
+        return f"| {' | '.join(escaped)} |\n"
+
+    return line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))
+
+
+def code_block(text: str) -> str:
+    return textwrap.indent(text, "    ")
+
+
+def latex(header: list[str], rows: list[list[str]]) -> str:
+    def line(cells: list[str]) -> str:
+        # The empty group keeps a leading [ or * from being read as part of the \\ before it.
+        escaped = " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells)
+        return ("{}" if escaped.startswith(("[", "*")) else "") + escaped + r" \\"
+
+    lines = [
+        rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
+        r"\hline",
+        line(header),
+        r"\hline",
+    ]
+    return "\n".join([*lines, *map(line, rows), r"\hline", r"\end{tabular}", ""])
+
+
+def comma_separated(header: list[str], rows: Sequence[Sequence[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    text = io.StringIO()
+    csv.writer(text).writerows(
+        [f"'{c}" if isinstance(c, str) and re.match(r"\s*[=+\-@]", c) else c for c in row]
+        for row in (header, *rows)
+    )
+    return text.getvalue()

@@ -1,0 +1,1 @@
+"""The strategy, the step, the optimizers, the loop and its checkpoints."""

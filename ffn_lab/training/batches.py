@@ -1,0 +1,126 @@
+"""Each step's examples and random numbers, as a function of the seed and the step alone."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ffn_lab.config import Config
+from ffn_lab.data.augment import Augmentation
+from ffn_lab.data.rows import Split
+from ffn_lab.training import optimizers
+from ffn_lab.training.cluster import Cluster
+
+_ORDER, _AUGMENT, _DROPOUT = range(3)  # Independent streams of one seed.
+
+
+class Batch(NamedTuple):
+    """Arrays whose axes start (replica, step, micro-batch, row). `seeds` has no rows."""
+
+    inputs: Any
+    labels: Any
+    weights: Any  # 1 for an example, 0 for padding.
+    draws: Any
+    seeds: Any
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How `examples` rows are dealt to replicas and micro-batches, padded to equal shares."""
+
+    examples: int
+    cluster: Cluster
+    micro_batches: int = 1
+    multiple: int = 1
+
+    @property
+    def rows(self) -> int:
+        shares = self.cluster.replicas * self.micro_batches
+        return self.multiple * math.ceil(self.examples / (shares * self.multiple))
+
+    def deal(self, values: np.ndarray) -> np.ndarray:
+        """(step, example, ...) → (this worker's replica, step, micro-batch, row, ...).
+
+        Padding repeats real examples, so that a layer with batch statistics sees ordinary data.
+        """
+        return values[:, self._places() % values.shape[1]].swapaxes(0, 1)
+
+    def weights(self, steps: int, examples: int) -> np.ndarray:
+        real = (self._places() < examples).astype(np.float32)
+        return np.repeat(real[:, None], steps, axis=1)
+
+    def _places(self) -> np.ndarray:
+        shape = (self.cluster.replicas, self.micro_batches, self.rows)
+        return np.arange(math.prod(shape)).reshape(shape)[self.cluster.local_replicas]
+
+
+def training_layout(config: Config, cluster: Cluster) -> Layout:
+    in_pairs = bool(Augmentation.of(config.data).mixup)
+    return Layout(config.train.examples_per_step, cluster, config.train.accumulate, 1 + in_pairs)
+
+
+def positions(seed: int, steps: range, batch_size: int, examples: int) -> np.ndarray:
+    """(step, row): consecutive slices of one shuffled epoch after another."""
+    epochs, places = np.divmod(
+        np.arange(steps.start * batch_size, steps.stop * batch_size), examples
+    )
+    for epoch in range(epochs[0], epochs[-1] + 1):
+        part = slice(*np.searchsorted(epochs, [epoch, epoch + 1]))
+        places[part] = _order(seed, epoch, examples)[places[part]]
+    return places.reshape(len(steps), batch_size)
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, examples: int) -> np.ndarray:
+    return np.random.default_rng([seed, _ORDER, epoch]).permutation(examples)
+
+
+def training_batches(
+    split: Split, config: Config, cluster: Cluster, calls: Sequence[range]
+) -> Iterator[tuple[Batch, np.ndarray]]:
+    """For each range of steps, this worker's share of their batches, and their learning rates."""
+    layout, augmentation = training_layout(config, cluster), Augmentation.of(config.data)
+    seed, total = config.seed, config.train.steps or 0
+
+    def chosen(steps: range) -> np.ndarray:
+        return layout.deal(positions(seed, steps, layout.examples, len(split)))
+
+    inputs = split.inputs(chosen(steps).ravel() for steps in calls)
+    for steps, x in zip(calls, inputs, strict=True):
+        where = chosen(steps)
+        draws = [
+            augmentation.draw(np.random.default_rng([seed, _AUGMENT, step]), layout.examples)
+            for step in steps
+        ]
+        seeds = [
+            np.random.default_rng([seed, _DROPOUT, step]).integers(
+                2**31 - 1, size=(cluster.replicas, layout.micro_batches), dtype=np.int32
+            )[cluster.local_replicas]
+            for step in steps
+        ]
+        batch = Batch(
+            inputs=x.reshape(where.shape + x.shape[1:]),
+            labels=split.labels[where],
+            weights=layout.weights(len(steps), layout.examples),
+            draws=layout.deal(np.stack(draws)),
+            seeds=np.stack(seeds, axis=1),
+        )
+        rates = [optimizers.learning_rate(config.train, step, total) for step in steps]
+        yield batch, np.array(rates, np.float32)
+
+
+def evaluation_batches(split: Split, layout: Layout) -> Iterator[tuple[np.ndarray, ...]]:
+    """(inputs, labels, weights) with axes (replica, row), holding each example once."""
+    starts = range(0, len(split), layout.examples)
+
+    def chosen(start: int) -> np.ndarray:
+        batch = np.arange(start, min(start + layout.examples, len(split)))
+        return layout.deal(batch[None])[:, 0, 0]
+
+    for start, x in zip(starts, split.inputs(chosen(s).ravel() for s in starts), strict=True):
+        where = chosen(start)
+        weights = layout.weights(1, min(layout.examples, len(split) - start))[:, 0, 0]
+        yield x.reshape(where.shape + x.shape[1:]), split.labels[where], weights

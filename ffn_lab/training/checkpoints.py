@@ -1,0 +1,82 @@
+"""Checkpoints: each is one NumPy archive that is whole or absent, and needs no other."""
+
+import json
+import zipfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ffn_lab import records
+from ffn_lab.console import warn
+from ffn_lab.errors import InputError, first_line
+
+
+@dataclass
+class Position:
+    """How far a run has got, apart from its arrays."""
+
+    step: int = 0
+    first_loss: float | None = None
+    unlogged: list[list[float]] = field(default_factory=list)  # Loss, accuracy, norm a step.
+    best_step: int = 0
+    best: dict[str, float] | None = None  # The validation scores at `best_step`.
+    seconds: float = 0.0
+    training_seconds: float = 0.0
+    log_sizes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    position: Position
+    weights: list[np.ndarray]
+    best_weights: list[np.ndarray]
+    optimizer: dict[str, np.ndarray]
+
+
+def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
+    header = json.dumps({"format": records.FORMAT} | asdict(checkpoint.position))
+    arrays: dict[str, Any] = {"header": np.frombuffer(header.encode(), np.uint8)}
+    arrays |= {f"weights/{i}": array for i, array in enumerate(checkpoint.weights)}
+    arrays |= {f"best/{i}": array for i, array in enumerate(checkpoint.best_weights)}
+    arrays |= {f"optimizer/{name}": array for name, array in checkpoint.optimizer.items()}
+    path = folder / f"step_{checkpoint.position.step:09d}.npz"
+    with records.replacing(path) as partial:
+        np.savez(partial, **arrays)
+    # A later file is a damaged one that this run fell back from. It must not count as kept.
+    earlier = [other for other in paths(folder) if other <= path]
+    for stale in (*earlier[:-keep], *folder.glob(".partial-*")):
+        stale.unlink()
+
+
+def paths(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step_*.npz"))
+
+
+def newest(folder: Path) -> Checkpoint | None:
+    """The newest checkpoint that is whole, or None when there is no file at all."""
+    candidates = paths(folder)
+    for path in reversed(candidates):
+        try:
+            return load(path)
+        except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
+            warn(f"{path} is damaged ({first_line(error)}). Trying the checkpoint before it.")
+    if candidates:
+        raise InputError(f"Every checkpoint in {folder} is damaged. Remove them to start again.")
+    return None
+
+
+def load(path: Path) -> Checkpoint:
+    with zipfile.ZipFile(path) as archive:
+        if damaged := archive.testzip():
+            raise ValueError(f"wrong checksum in {damaged}")
+    with np.load(path, allow_pickle=False) as archive:
+        header = json.loads(archive["header"].tobytes())
+        records.check_format(header.pop("format"), path)
+
+        def group(prefix: str) -> dict[str, np.ndarray]:
+            return {n.removeprefix(prefix): archive[n] for n in archive if n.startswith(prefix)}
+
+        weights, best = (list(group(prefix).values()) for prefix in ("weights/", "best/"))
+        return Checkpoint(Position(**header), weights, best, group("optimizer/"))

@@ -1,0 +1,191 @@
+"""The outer loop: train, log, validate, save, until the last step or a reason to stop."""
+
+import math
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ffn_lab.config import Config
+from ffn_lab.console import Bar, duration
+from ffn_lab.data.rows import Dataset
+from ffn_lab.errors import DivergedError, InterruptError
+from ffn_lab.models.cost import Cost
+from ffn_lab.records import RunFolder
+from ffn_lab.training import batches, checkpoints
+from ffn_lab.training.checkpoints import Checkpoint, Position
+from ffn_lab.training.logs import Logs
+from ffn_lab.training.signals import StopRequest
+from ffn_lab.training.trainer import StepLog, Trainer
+
+# A mean loss this many times the first one has exploded, even though it is finite.
+EXPLOSION = 100
+_MAX_STEPS_A_CALL = 50
+_MAX_VALUES_A_CALL = 2**23
+_FLOPS_A_CALL = {"CPU": 1e10, "GPU": 1e12}
+
+
+def steps_a_call(config: Config, data: Dataset, cost: Cost, kind: str) -> int:
+    """Enough to hide Python's overhead, and few enough to answer Ctrl-C within a second or so.
+
+    It is not timed, because all workers must come to the same number.
+    """
+    examples = config.train.examples_per_step
+    by_work = _FLOPS_A_CALL[kind] / (examples * (cost.flops or 2 * cost.params))
+    by_size = _MAX_VALUES_A_CALL / (examples * math.prod(data.spec.input_shape))
+    return max(1, int(min(_MAX_STEPS_A_CALL, by_work, by_size)))
+
+
+def plan_calls(start: int, stop: int, longest: int, intervals: list[int]) -> list[range]:
+    """Ranges of steps that end at every multiple of an interval, and exactly at `stop`."""
+    calls = []
+    while start < stop:
+        end = min(stop, start + longest, *((start // every + 1) * every for every in intervals))
+        calls.append(range(start, end))
+        start = end
+    return calls
+
+
+@dataclass
+class Loop:
+    trainer: Trainer
+    config: Config
+    data: Dataset
+    cost: Cost
+    folder: RunFolder
+    position: Position = field(default_factory=Position)
+    best_weights: list[np.ndarray] = field(default_factory=list)
+    on_progress: Callable[[int], None] | None = None
+
+    def __post_init__(self) -> None:
+        train = self.config.train
+        assert train.steps and train.log_every and train.evaluate_every, "an unresolved config"
+        self._steps, self._log_every, self._evaluate_every = (
+            train.steps,
+            train.log_every,
+            train.evaluate_every,
+        )
+        self._logs = Logs(self.folder) if self.trainer.cluster.is_chief else None
+        self._saved_at = self._clock = time.monotonic()
+
+    @property
+    def examples_per_second(self) -> float:
+        examples = self.position.step * self.config.train.examples_per_step
+        return examples / self.position.training_seconds if examples else 0.0
+
+    def run(self, stop: StopRequest) -> None:
+        train, position, cluster = self.config.train, self.position, self.trainer.cluster
+        if self._logs and position.step == 0:
+            self._logs.describe(self.config, self.cost)
+        intervals = [self._log_every, self._evaluate_every, train.checkpoint_every]
+        longest = steps_a_call(self.config, self.data, self.cost, cluster.kind)
+        calls = plan_calls(position.step, self._steps, longest, intervals)
+        feed = batches.training_batches(self.data.train, self.config, cluster, calls)
+        with Bar(self._steps) as bar:
+            for steps in calls:
+                started = time.monotonic()
+                batch, rates = next(feed)
+                log = self.trainer.train(batch, rates, train.weight_decay, stop.signal_number)
+                seconds = time.monotonic() - started
+                position.training_seconds += seconds
+                self._record(steps, log, float(rates[-1]), seconds)
+                if self.on_progress:
+                    self.on_progress(position.step)
+                else:
+                    bar.update(position.step, self._figures(log))
+                # Workers stop together, on the signal that they summed during the steps.
+                signalled = log.signal[-1] if cluster.workers > 1 else stop.signal_number
+                overdue = time.monotonic() - self._saved_at >= train.checkpoint_seconds
+                if signalled or overdue or self._due(train.checkpoint_every):
+                    self._save()
+                if signalled and position.step < self._steps:
+                    raise InterruptError(
+                        f"Stopped at step {position.step:,} of {self._steps:,}, and saved. "
+                        f"Go on with --resume --workdir={self.folder.path}",
+                        stop.signal_number or signal.SIGTERM,
+                    )
+
+    def tick(self) -> float:
+        """The run's wall time so far, over all of its processes."""
+        now = time.monotonic()
+        self.position.seconds += now - self._clock
+        self._clock = now
+        return self.position.seconds
+
+    def _due(self, every: int) -> bool:
+        return self.position.step % every == 0 or self.position.step == self._steps
+
+    def _record(self, steps: range, log: StepLog, rate: float, seconds: float) -> None:
+        position = self.position
+        position.step = steps.stop
+        failed = ~np.isfinite(log.loss + log.gradient_norm)
+        if self.config.train.precision == "float16":
+            failed &= log.loss_scale < 1  # Until then, an overflow only skips its step.
+        if failed.any():
+            position.step = steps[int(failed.argmax())] + 1
+            raise self._diverged("the loss or its gradient is not finite")
+        if position.first_loss is None:
+            position.first_loss = float(log.loss[0])
+        position.unlogged += np.stack([log.loss, log.accuracy, log.gradient_norm], 1).tolist()
+        if self._due(self._log_every):
+            window = np.ma.masked_invalid(position.unlogged).mean(0).filled(np.nan)
+            position.unlogged = []
+            values = dict(zip(("loss", "accuracy", "gradient_norm"), window.tolist(), strict=True))
+            speed = len(steps) * self.config.train.examples_per_step / seconds
+            values |= {"learning_rate": rate, "examples_per_second": speed}
+            if self.config.train.precision == "float16":
+                values["loss_scale"] = float(log.loss_scale[-1])
+            if self._logs:
+                self._logs.metrics("train", position.step, values)
+            if values["loss"] > EXPLOSION * max(position.first_loss, 1):
+                raise self._diverged(
+                    f"the loss rose from {position.first_loss:.3g} to {values['loss']:.3g}"
+                )
+        if self._due(self._evaluate_every):
+            self._validate()
+
+    def _validate(self) -> None:
+        position = self.position
+        scores = self.trainer.evaluate(self.data.validation)
+        if not math.isfinite(scores["loss"]):
+            raise self._diverged("the validation loss is not finite")
+        if self._logs:
+            values = {name: value for name, value in scores.items() if name != "examples"}
+            self._logs.metrics("validation", position.step, values)
+        if position.best is None or _merit(scores) > _merit(position.best):
+            position.best, position.best_step = scores, position.step
+            self.best_weights = self.trainer.state.weights()
+
+    def _save(self) -> None:
+        if self.trainer.cluster.is_chief:
+            state = self.trainer.state
+            self.tick()
+            self.position.log_sizes = self.folder.log_sizes()
+            checkpoint = Checkpoint(
+                self.position, state.weights(), self.best_weights, state.optimizer()
+            )
+            checkpoints.save(
+                self.folder.checkpoints, checkpoint, self.config.train.keep_checkpoints
+            )
+        self._saved_at = time.monotonic()
+
+    def _diverged(self, cause: str) -> DivergedError:
+        return DivergedError(
+            f"The run diverged at step {self.position.step:,}: {cause}. "
+            f"Try --set train.learning_rate={self.config.train.learning_rate / 10:.2g}."
+        )
+
+    def _figures(self, log: StepLog) -> str:
+        step = self.position.step
+        left = (self._steps - step) * self.tick() / step
+        best = f"  validation {self.position.best['accuracy']:.1%}" if self.position.best else ""
+        return (
+            f"{step}/{self._steps}  loss {log.loss.mean():.3f}  acc {log.accuracy.mean():.1%}{best}"
+            f"  {self.examples_per_second:,.0f}/s  {duration(left)} left"
+        )
+
+
+def _merit(scores: dict[str, float]) -> tuple[float, float]:
+    return scores["accuracy"], -scores["loss"]

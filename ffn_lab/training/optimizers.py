@@ -1,0 +1,81 @@
+"""AdamW, Muon and SGD as pure functions of stacked weights, and the learning-rate schedule.
+
+Keras's optimizers clip before they sum over replicas and cannot be compiled there. These compute
+the same updates, and the tests hold them equal.
+"""
+
+import math
+
+import tensorflow as tf
+
+from ffn_lab.config import TrainConfig
+from ffn_lab.training.stacks import Role, Stack
+
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
+SGD_MOMENTUM = 0.9
+MUON_MOMENTUM = 0.95
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al. 2024.
+NEWTON_SCHULZ_STEPS = 5
+MUON_RMS = 0.2  # Gives Muon's updates AdamW's size, so one rate serves both (Liu et al. 2025).
+
+Slots = list[tf.Tensor]
+
+
+def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
+    """The rate of step number `step`, counted from 0."""
+    warmup = round(config.warmup * steps)
+    if step < warmup:
+        return config.learning_rate * (step + 1) / warmup
+    done = (step - warmup) / (steps - warmup)
+    factor = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
+    return config.learning_rate * factor[config.schedule]
+
+
+def rule(optimizer: str, stack: Stack) -> str:
+    return "adamw" if optimizer == "muon" and stack.role is not Role.HIDDEN else optimizer
+
+
+def slot_count(optimizer: str, stack: Stack) -> int:
+    return 2 if rule(optimizer, stack) == "adamw" else 1
+
+
+def update(
+    optimizer: str,
+    stack: Stack,
+    weights: tf.Tensor,
+    gradient: tf.Tensor,
+    slots: Slots,
+    *,
+    count: tf.Tensor,
+    rate: tf.Tensor,
+    decay: tf.Tensor,
+) -> tuple[tf.Tensor, Slots]:
+    """The new weights and slots after update number `count`, counted from 1."""
+    if stack.role is not Role.OTHER:
+        weights -= weights * decay * rate
+    match rule(optimizer, stack):
+        case "adamw":
+            mean = slots[0] + (gradient - slots[0]) * (1 - BETA_1)
+            square = slots[1] + (tf.square(gradient) - slots[1]) * (1 - BETA_2)
+            size = rate * tf.sqrt(1 - BETA_2**count) / (1 - BETA_1**count)
+            return weights - size * mean / (tf.sqrt(square) + EPSILON), [mean, square]
+        case "muon":
+            momentum = MUON_MOMENTUM * slots[0] + gradient
+            matrices = tf.reshape(gradient + MUON_MOMENTUM * momentum, (-1, *stack.matrix))
+            size = rate * MUON_RMS * math.sqrt(max(stack.matrix))
+            return weights - size * tf.reshape(orthogonalized(matrices), weights.shape), [momentum]
+        case _:
+            velocity = SGD_MOMENTUM * slots[0] - rate * gradient
+            return weights + velocity, [velocity]
+
+
+def orthogonalized(x: tf.Tensor) -> tf.Tensor:
+    """Each matrix with its singular values pushed towards 1."""
+    a, b, c = NEWTON_SCHULZ
+    tall = x.shape[-2] > x.shape[-1]  # Work with the smaller of the two Gram matrices.
+    x /= tf.sqrt(tf.reduce_sum(tf.square(x), (-2, -1), keepdims=True)) + 1e-7
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = tf.matmul(x, x, transpose_a=tall, transpose_b=not tall)
+        polynomial = b * gram + c * (gram @ gram)
+        x = a * x + (x @ polynomial if tall else polynomial @ x)
+    return x

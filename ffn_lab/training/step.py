@@ -1,0 +1,138 @@
+"""The compiled parts of a step, as pure functions of one replica's tensors.
+
+A step is: `backward` for each micro-batch → a sum over replicas → `update`.
+"""
+
+import keras
+import tensorflow as tf
+
+from ffn_lab.config import Config
+from ffn_lab.data.augment import Augmentation
+from ffn_lab.models import builder
+from ffn_lab.spec import DataSpec
+from ffn_lab.training import optimizers
+from ffn_lab.training.batches import Batch
+from ffn_lab.training.stacks import Stacks
+from ffn_lab.training.state import Values
+
+STEPS_BEFORE_SCALE_GROWS = 2000
+_DRAWS_A_GENERATOR = 2**12
+
+Tensors = list[tf.Tensor]
+
+
+class Step:
+    def __init__(self, core: keras.Model, stacks: Stacks, config: Config, spec: DataSpec) -> None:
+        self._core = core
+        self._stacks = stacks
+        self._train = config.train
+        self._classes = len(spec.classes)
+        self._preprocess = builder.preprocessor(config, spec)
+        self._preprocess.build((None, *spec.input_shape))
+        self._augmentation = Augmentation.of(config.data)
+        self._scales_loss = config.train.precision == "float16"
+        compiled = tf.function(jit_compile=True, autograph=False)
+        self.backward = compiled(self._backward)
+        self.update = compiled(self._update)
+        self.score = compiled(self._score)
+
+    def _backward(
+        self, stacked: Tensors, buffers: Tensors, counters: tf.Tensor, batch: Batch
+    ) -> tuple[Tensors, Tensors, tf.Tensor]:
+        """These rows' share of the gradient, new buffers, and their share of [loss, accuracy]."""
+        x, targets = self._augmentation.apply(
+            self._preprocess(batch.inputs), tf.one_hot(batch.labels, self._classes), batch.draws
+        )
+        smoothing = self._train.label_smoothing
+        # Shares of the global batch add up to its mean, however unevenly it was divided.
+        shares = batch.weights / self._train.examples_per_step
+        weights = self._stacks.unpack(stacked)
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            logits, buffers, penalties = self._forward(weights, buffers, x, batch.seeds)
+            smoothed = targets * (1 - smoothing) + smoothing / self._classes
+            losses = -tf.reduce_sum(smoothed * tf.nn.log_softmax(logits), -1)
+            loss = tf.reduce_sum(shares * (losses + sum(penalties)))
+            scaled = loss * counters[1] if self._scales_loss else loss
+        gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
+        gradients = self._stacks.pack([tf.convert_to_tensor(g) for g in gradients])
+        accuracy = tf.reduce_sum(shares * _correct(logits, tf.argmax(targets, -1, tf.int32)))
+        return gradients, buffers, tf.stack([loss, accuracy])
+
+    def _update(
+        self,
+        values: Values,
+        gradients: Tensors,
+        buffers: Tensors,
+        rate: tf.Tensor,
+        decay: tf.Tensor,
+    ) -> tuple[Values, tf.Tensor]:
+        """The new state and the gradient's norm. If that is not finite, no weight changes."""
+        count, scale, calm = tf.unstack(values.counters)
+        if self._scales_loss:
+            gradients = [gradient / scale for gradient in gradients]
+        norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients]))
+        if clip := self._train.clip_norm:
+            gradients = [gradient * (clip / tf.maximum(norm, clip)) for gradient in gradients]
+        updated = [
+            optimizers.update(
+                self._train.optimizer, *group, count=count + 1, rate=rate, decay=decay
+            )
+            for group in zip(
+                self._stacks.stacks, values.weights, gradients, values.slots, strict=True
+            )
+        ]
+        grows = calm + 1 >= STEPS_BEFORE_SCALE_GROWS
+        taken = Values(
+            weights=[weights for weights, _ in updated],
+            buffers=buffers,
+            slots=[slots for _, slots in updated],
+            counters=tf.stack(
+                [
+                    count + 1,
+                    tf.where(grows, tf.minimum(2 * scale, 2.0**24), scale),
+                    tf.where(grows, 0.0, calm + 1),
+                ]
+            ),
+        )
+        skipped = values._replace(counters=tf.stack([count, scale / 2, 0.0]))
+        finite = tf.math.is_finite(norm)
+        return tf.nest.map_structure(lambda a, b: tf.where(finite, a, b), taken, skipped), norm
+
+    def _score(
+        self,
+        stacked: Tensors,
+        buffers: Tensors,
+        x: tf.Tensor,
+        labels: tf.Tensor,
+        weights: tf.Tensor,
+    ) -> tf.Tensor:
+        """[summed loss, correct examples, examples] of some rows."""
+        logits, _, _ = self._forward(self._stacks.unpack(stacked), buffers, self._preprocess(x))
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        columns = tf.stack([losses, _correct(logits, labels), tf.ones_like(losses)])
+        return tf.reduce_sum(columns * weights, 1)
+
+    def _forward(
+        self, weights: Tensors, buffers: Tensors, x: tf.Tensor, seed: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, Tensors, Tensors]:
+        """Logits, new buffers and `add_loss` terms. With a seed, the model is in training mode."""
+        buffer_of = dict(zip(map(id, self._core.non_trainable_weights), buffers, strict=True))
+        # The other variables are the states of seed generators: (key, number of draws made).
+        key = 0 if seed is None else seed
+        state = [
+            buffer_of[id(variable)]
+            if id(variable) in buffer_of
+            else tf.cast(tf.stack([key, number * _DRAWS_A_GENERATOR]), variable.dtype)
+            for number, variable in enumerate(self._core.non_trainable_variables)
+        ]
+        logits, state, penalties = self._core.stateless_call(
+            weights, state, x, training=seed is not None, return_losses=True
+        )
+        new = dict(zip(map(id, self._core.non_trainable_variables), state, strict=True))
+        penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in penalties]
+        return logits, [new[key] for key in buffer_of], penalties
+
+
+def _correct(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.argmax(logits, -1, tf.int32) == labels, tf.float32)

@@ -1,0 +1,83 @@
+"""The second pass over a run's settings: what depends on the data, a plug-in or the machine."""
+
+import math
+import os
+import platform
+
+import keras
+import numpy as np
+import psutil
+import tensorflow as tf
+
+from ffn_lab import __version__, settings
+from ffn_lab.config import Config
+from ffn_lab.data.rows import Dataset
+from ffn_lab.errors import InputError
+from ffn_lab.models import builder
+from ffn_lab.models.cost import Cost
+from ffn_lab.spec import dimensions
+from ffn_lab.training.cluster import Cluster
+
+EVALUATIONS = 10
+# Two Keras models, the best weights, the gradient, and weights with two slots before and after.
+_COPIES_OF_THE_WEIGHTS = 10
+
+
+def resolve(config: Config, data: Dataset, dataset_name: str) -> Config:
+    """The settings with everything that was left open filled in."""
+    train = config.train
+    by_epochs = math.ceil(train.epochs * len(data.train) / train.examples_per_step)
+    steps = train.steps or max(by_epochs, train.min_steps)
+    filled = {
+        "data.dataset": dataset_name,
+        "train.steps": steps,
+        "train.log_every": train.log_every or max(1, min(50, steps // 20)),
+        "train.evaluate_every": train.evaluate_every or math.ceil(steps / EVALUATIONS),
+        "train.precision": "float32" if train.precision == "auto" else train.precision,
+    }
+    if config.data.data_dir:
+        filled["data.data_dir"] = os.path.abspath(os.path.expanduser(config.data.data_dir))
+    if config.model.stem == "patches":
+        filled["model.patch"] = builder.patch_size(config.model, data.spec)
+    sizes = data.spec.input_shape[:-1]
+    if config.data.augment and config.data.shift >= min(sizes):
+        raise InputError(
+            f"data.shift={config.data.shift} would move the {dimensions(sizes)} examples of "
+            f"{data.spec.name} out of view. Use less than {min(sizes)}."
+        )
+    return settings.replace(config, filled)
+
+
+def check_memory(config: Config, cost: Cost, cluster: Cluster) -> None:
+    """Refuse what cannot fit in this machine's memory. A GPU's own is tried by a first step."""
+    on_cpu = cluster.kind == "CPU"
+    replicas = cluster.replicas // cluster.workers
+    weights = 4 * cost.params * (_COPIES_OF_THE_WEIGHTS + 7 * (replicas - 1) if on_cpu else 5)
+    values = math.prod(cost.input_shape) * config.train.examples_per_step
+    values += cost.activations * config.train.batch_size * on_cpu
+    batch = 4 * values // cluster.workers
+    available = psutil.virtual_memory().total
+    if weights + batch > available:
+        remedy = (
+            "Lower model.width, model.depth or model.expansion."
+            if weights > batch
+            else "Lower --batch_size; raising train.accumulate by as much gives the same result."
+        )
+        raise InputError(
+            f"Training {cost.params:,} parameters on batches of {config.train.batch_size:,} needs "
+            f"about {(weights + batch) / 2**30:,.0f} GiB of memory, and this machine has "
+            f"{available / 2**30:.0f}. {remedy}"
+        )
+
+
+def environment(cluster: Cluster) -> dict[str, object]:
+    return {
+        "ffn_lab": __version__,
+        "python": platform.python_version(),
+        "tensorflow": tf.__version__,
+        "keras": keras.__version__,
+        "numpy": np.__version__,
+        "platform": platform.platform(),
+        "cpu_cores": os.cpu_count(),
+        "devices": str(cluster),
+    }

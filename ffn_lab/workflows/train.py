@@ -1,0 +1,222 @@
+"""One run, from its settings to its folder."""
+
+import contextlib
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+
+from ffn_lab import records, settings
+from ffn_lab.config import Config
+from ffn_lab.console import say
+from ffn_lab.data import sources, splits
+from ffn_lab.data.rows import Dataset, Readers, Streamed
+from ffn_lab.errors import DivergedError, InputError, InterruptError, first_line
+from ffn_lab.layers import registry
+from ffn_lab.models import builder, cost
+from ffn_lab.records import Record, RunFolder
+from ffn_lab.requests import FREE_ON_RESUME
+from ffn_lab.spec import dimensions
+from ffn_lab.training import batches, checkpoints, signals, state
+from ffn_lab.training.cluster import Cluster, start
+from ffn_lab.training.loop import Loop
+from ffn_lab.training.trainer import Trainer
+from ffn_lab.workflows import prepare
+
+# Settings that are values to the compiled step, or that it never sees.
+_NOT_COMPILED = ("seed", "train.learning_rate", "train.weight_decay")
+_TRAINING_EXAMPLES_SCORED = 5000
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run that has passed every check."""
+
+    config: Config
+    data: Dataset
+    cost: cost.Cost
+
+
+class Session:
+    """The devices, with the last data set and compiled model, which the next run may share."""
+
+    def __init__(self, cluster: Cluster, offline: bool = False) -> None:
+        self.cluster = cluster
+        self._offline = offline
+        self._data: tuple[object, Dataset, str] | None = None
+        self._trainer: tuple[object, Trainer] | None = None
+
+    def prepare(self, config: Config) -> Prepared:
+        if self._data is None or self._data[0] != config.data:
+            readers = Readers(self.cluster.worker, self.cluster.workers, self.cluster.total)
+            self._data = (
+                config.data,
+                *sources.load(config.data, offline=self._offline, readers=readers),
+            )
+        _, data, name = self._data
+        config = prepare.resolve(config, data, name)
+        measured = cost.measure(config.model, data.spec)
+        prepare.check_memory(config, measured, self.cluster)
+        return Prepared(config, data, measured)
+
+    def trainer(self, run: Prepared) -> Trainer:
+        """A trainer that has taken a trial step: it is compiled, and the model fits and runs."""
+        key = {k: v for k, v in settings.as_settings(run.config).items() if k not in _NOT_COMPILED}
+        if self._trainer is None or self._trainer[0] != key:
+            self._trainer = None
+            trainer = Trainer(run.config, run.data.spec, self.cluster)
+            feed = batches.training_batches(run.data.train, run.config, self.cluster, [range(1)])
+            try:
+                with self.cluster.explaining_failures():
+                    trainer.train(*next(feed), decay=0.0)
+            except Exception as error:
+                if run.config.model.block in registry.BUILT_IN or hasattr(error, "exit_status"):
+                    raise
+                raise InputError(
+                    f"The block {run.config.model.block} fails in a compiled training step: "
+                    f"{first_line(error)}."
+                ) from error
+            self._trainer = key, trainer
+        return self._trainer[1]
+
+
+def train(config: Config, folder: RunFolder, *, resume: bool, offline: bool) -> Record:
+    session = Session(start(config.runtime), offline)
+    say(f"Devices: {session.cluster}")
+    with session.cluster.explaining_failures():
+        run = session.prepare(config)
+        _introduce(run)
+        return execute(session, run, folder, resume=resume)
+
+
+def execute(
+    session: Session,
+    run: Prepared,
+    folder: RunFolder,
+    *,
+    resume: bool,
+    on_progress: Callable[[int], None] | None = None,
+) -> Record:
+    """Train and return the summary. The chief alone writes, once the step has compiled."""
+    started, cluster, config = time.monotonic(), session.cluster, run.config
+    trainer = session.trainer(run)
+    core = builder.build_core(config.model, run.data.spec, seed=config.seed)
+    trainer.state.reset(core)
+    loop = Loop(trainer, config, run.data, run.cost, folder, on_progress=on_progress)
+    with contextlib.ExitStack() as stack:
+        if resume:
+            if cluster.is_chief:
+                stack.enter_context(folder.locked())
+            _restore(loop)
+        _check_agreement(loop)
+        if cluster.is_chief and not resume:
+            stack.enter_context(folder.locked())
+            folder.check_unused()
+        stop = stack.enter_context(signals.stop_requests())
+        if cluster.is_chief:
+            folder.begin(config, run.data.spec)
+            folder.rewind(loop.position.log_sizes)
+        setup_seconds = time.monotonic() - started
+        try:
+            loop.run(stop)
+        except (DivergedError, InterruptError) as error:
+            status = "diverged" if isinstance(error, DivergedError) else "interrupted"
+            _conclude(loop, {"status": status, "message": str(error)})
+            raise
+        return _conclude(loop, _finish(loop, core) | {"setup_seconds": setup_seconds})
+
+
+def _introduce(run: Prepared) -> None:
+    data, train = run.data, run.config.train
+    say(
+        f"Data: {data.spec.name} ({data.origin}), {dimensions(data.spec.input_shape)}, "
+        f"{len(data.spec.classes)} classes; {len(data.train):,} training, "
+        f"{len(data.validation):,} validation and {len(data.test):,} test examples, "
+        + ("streamed" if isinstance(data.train.rows, Streamed) else "in memory")
+    )
+    say(
+        f"Model: {run.config.model.name}, {run.cost.params:,} parameters, "
+        f"{cost.count(run.cost.flops)} FLOPs an example"
+    )
+    say(
+        f"Training: {train.steps:,} steps of {train.examples_per_step:,} examples, "
+        f"{train.optimizer} at {train.learning_rate:g}, {train.precision}. Compiling..."
+    )
+
+
+def _restore(loop: Loop) -> None:
+    stored = loop.folder.spec()
+    if stored and stored.fingerprint != loop.data.spec.fingerprint:
+        raise InputError(
+            f"{stored.name} is not the data that {loop.folder.path} was trained on. "
+            "Restore the data, or start a new run."
+        )
+    if checkpoint := checkpoints.newest(loop.folder.checkpoints):
+        loop.trainer.state.set_weights(checkpoint.weights)
+        loop.trainer.state.set_optimizer(checkpoint.optimizer)
+        loop.position, loop.best_weights = checkpoint.position, checkpoint.best_weights
+    say(f"Resuming at step {loop.position.step:,}.")
+
+
+def _check_agreement(loop: Loop) -> None:
+    """Workers that differ would average unlike models, or wait for each other for ever."""
+    cluster = loop.trainer.cluster
+    shared = settings.as_settings(loop.config)
+    shared = {
+        k: v for k, v in shared.items() if not k.startswith((*FREE_ON_RESUME, "data.dataset"))
+    }
+    facts = (
+        shared,
+        loop.config.train.checkpoint_every,
+        loop.data.spec.fingerprint,
+        loop.position.step,
+    )
+    digests = np.zeros(cluster.workers, np.int64)
+    digests[cluster.worker] = zlib.crc32(repr(facts).encode())
+    if len(set(cluster.total(digests))) > 1:
+        raise InputError(
+            "The workers differ in their settings, their data or the checkpoint that they see. "
+            "Give all the same flags, and a --workdir that they share."
+        )
+
+
+def _finish(loop: Loop, core: keras.Model) -> Record:
+    """Score and save the weights that were best on validation."""
+    trainer, data = loop.trainer, loop.data
+    fit = trainer.evaluate(splits.sample(data.train, _TRAINING_EXAMPLES_SCORED))
+    trainer.state.set_weights(loop.best_weights)
+    test = trainer.evaluate(data.test)
+    if trainer.cluster.is_chief:
+        state.load_weights(core, loop.best_weights)
+        with records.replacing(loop.folder.model) as partial:
+            builder.with_preprocessor(core, loop.config, data.spec).save(partial)
+    return {"status": "finished", "train": fit, "test": test}
+
+
+def _conclude(loop: Loop, outcome: Record) -> Record:
+    cluster = loop.trainer.cluster
+    summary = {
+        "format": records.FORMAT,
+        "status": None,
+        "workdir": str(loop.folder.path),
+        "model": loop.config.model.name,
+        "dataset": loop.data.spec.name,
+        **loop.cost.totals(),
+        "steps": loop.position.step,
+        "best_step": loop.position.best_step,
+        "replicas": cluster.replicas,
+        "seconds": loop.tick(),
+        "training_seconds": loop.position.training_seconds,
+        "examples_per_second": loop.examples_per_second,
+        "train": None,
+        "validation": loop.position.best,
+        "test": None,
+        "environment": prepare.environment(cluster),
+    } | outcome
+    if cluster.is_chief:
+        loop.folder.write_summary(summary)
+    cluster.total(np.zeros(1))  # No worker leaves before the chief has written.
+    return summary

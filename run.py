@@ -1,0 +1,8 @@
+"""FFN Lab from a checkout: `python run.py --help`."""
+
+import sys
+
+from ffn_lab.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

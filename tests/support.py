@@ -1,0 +1,144 @@
+"""Builders and readers that several test files share."""
+
+import gzip
+import json
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from ffn_lab import settings
+from ffn_lab.config import RuntimeConfig
+from ffn_lab.records import RunFolder
+from ffn_lab.training import batches, checkpoints, cluster
+from ffn_lab.workflows.train import Session
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    "model.name": "residual",
+    "model.width": 16,
+    "model.depth": 1,
+    "data.dataset": "digits",
+    "train.batch_size": 32,
+    "train.steps": 20,
+}
+
+
+def as_flags(changes):
+    return [f"--set={key}={json.dumps(value)}" for key, value in changes.items()]
+
+
+def ready(changes, replicas=1):
+    """A trainer at its first weights, and its prepared run."""
+    from ffn_lab.models import builder
+
+    session = Session(cluster.start(RuntimeConfig(device="cpu", replicas=replicas)))
+    run = session.prepare(settings.resolve(TINY | changes))
+    trainer = session.trainer(run)
+    core = builder.build_core(run.config.model, run.data.spec, seed=run.config.seed)
+    trainer.state.reset(core)
+    return trainer, run, core
+
+
+def feed(trainer, run, steps):
+    return next(batches.training_batches(run.data.train, run.config, trainer.cluster, [steps]))
+
+
+def take_steps(trainer, run, count):
+    return trainer.train(*feed(trainer, run, range(count)), run.config.train.weight_decay)
+
+
+def write_idx(path, array):
+    content = struct.pack(f">3sB{array.ndim}I", b"\0\0\x08", array.ndim, *array.shape)
+    content += array.astype(np.uint8).tobytes()
+    path.write_bytes(gzip.compress(content) if path.suffix.lower() == ".gz" else content)
+
+
+def striped(count, shape, seed=0):
+    """Noisy images of three classes, which differ in which rows are bright."""
+    random = np.random.default_rng(seed)
+    labels = random.integers(3, size=count)
+    images = random.integers(128, size=(count, *shape), dtype=np.uint8)
+    for label in range(3):
+        images[labels == label, label::3] += 100
+    return images, labels
+
+
+def idx_folder(folder, count=300, shape=(6, 8), suffix=""):
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed, (split, size) in enumerate([("train", count), ("t10k", 50)]):
+        images, labels = striped(size, shape, seed)
+        write_idx(folder / f"{split}-images-idx3-ubyte{suffix}", images)
+        write_idx(folder / f"{split}-labels-idx1-ubyte{suffix}", labels)
+    return folder
+
+
+def launch(*arguments, env=None, **options):
+    """run.py in a process of its own."""
+    return subprocess.Popen(
+        [sys.executable, str(ROOT / "run.py"), *map(str, arguments)],
+        env=os.environ | {"FFN_LAB_OFFLINE": "1"} | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def finish(process, status=0, timeout=300):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == status, out + err
+    assert "Traceback" not in err
+    return out, err
+
+
+def wait_for(condition, *processes, timeout=200):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        for process in processes:
+            assert process.poll() is None, process.communicate()
+        if time.monotonic() > deadline:
+            for process in processes:
+                process.kill()
+            raise TimeoutError
+        time.sleep(0.01)
+
+
+def worker_environments(count=2):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    addresses = [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
+    for s in sockets:
+        s.close()
+    tasks = ({"type": "worker", "index": index} for index in range(count))
+    return [{"TF_CONFIG": json.dumps({"cluster": {"worker": addresses}, "task": t})} for t in tasks]
+
+
+def metrics(folder):
+    """metrics.jsonl without its timings."""
+    lines = RunFolder(folder).lines("metrics")
+    return [{k: v for k, v in line.items() if k != "examples_per_second"} for line in lines]
+
+
+def last_weights(folder):
+    checkpoint = checkpoints.newest(folder / "checkpoints")
+    return [array.tobytes() for array in (*checkpoint.weights, *checkpoint.best_weights)]
+
+
+def events(folder):
+    """A TensorBoard run, as TensorBoard itself reads it, with no event purged."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    guidance = {"scalars": 0, "histograms": 0, "images": 0, "tensors": 0}
+    return EventAccumulator(str(folder), guidance, purge_orphaned_data=False).Reload()
+
+
+def snapshot(folder):
+    return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}

@@ -1,0 +1,55 @@
+"""For a machine with a card: `make test-gpu`."""
+
+import json
+import signal
+
+import pytest
+import tensorflow as tf
+
+from ffn_lab.training import checkpoints
+from tests.support import TINY, as_flags, finish, launch, wait_for
+
+GPUS = len(tf.config.list_physical_devices("GPU"))
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="TensorFlow finds no GPU")]
+MIXER = TINY | {"model.name": "mixer"}
+
+
+def trained(folder, changes, *flags):
+    # TensorFloat-32 rounds the inputs of products to ten bits.
+    process = launch(
+        *as_flags(changes),
+        *flags,
+        f"--workdir={folder}",
+        "--json",
+        env={"NVIDIA_TF32_OVERRIDE": "0"},
+    )
+    return json.loads(finish(process)[0])
+
+
+def test_every_gpu_is_used_and_agrees_with_the_cpu(tmp_path):
+    gpu, cpu = trained(tmp_path / "gpu", MIXER), trained(tmp_path / "cpu", MIXER, "--device=cpu")
+    assert gpu["replicas"] == GPUS and "GPU" in gpu["environment"]["devices"]
+    assert gpu["test"]["loss"] == pytest.approx(cpu["test"]["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_half_precision_learns(tmp_path, precision, optimizer):
+    changes = {"train.optimizer": optimizer, "train.learning_rate": 0.02, "train.accumulate": 2}
+    summary = trained(tmp_path, TINY | changes | {"train.steps": 400}, f"--precision={precision}")
+    assert summary["test"]["accuracy"] > 0.85
+
+
+def test_a_batch_too_large_for_the_card_gets_advice(tmp_path):
+    changes = MIXER | {"model.width": 1024, "model.depth": 8, "train.batch_size": 200_000}
+    _, err = finish(launch(*as_flags(changes), "--replicas=1", f"--workdir={tmp_path}"), status=1)
+    assert "ran out of memory" in err and "train.accumulate" in err
+
+
+def test_a_run_stopped_on_gpus_goes_on_on_the_cpu(tmp_path):
+    changes = MIXER | {"train.steps": 10_000, "train.checkpoint_every": 50}
+    process = launch(*as_flags(changes), f"--workdir={tmp_path}")
+    wait_for(lambda: checkpoints.paths(tmp_path / "checkpoints"), process)
+    process.send_signal(signal.SIGINT)
+    finish(process, status=130)
+    assert trained(tmp_path, {}, "--resume", "--device=cpu")["test"]["accuracy"] > 0.9

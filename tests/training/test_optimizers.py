@@ -1,0 +1,88 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from ffn_lab import settings
+from ffn_lab.config import TrainConfig
+from ffn_lab.models import builder
+from ffn_lab.training import optimizers
+from ffn_lab.training.stacks import Role, Stacks
+from tests.support import feed, ready
+
+RATE, DECAY, CLIP = 0.01, 0.5, 0.7
+
+
+def keras_optimizer(name, core):
+    shared = {"learning_rate": RATE, "weight_decay": DECAY, "global_clipnorm": CLIP}
+    if name == "muon":
+        optimizer = keras.optimizers.Muon(
+            **shared, adam_weight_decay=DECAY, exclude_layers=["stem", "head"]
+        )
+    elif name == "sgd":
+        optimizer = keras.optimizers.SGD(**shared, momentum=0.9)
+    else:
+        optimizer = keras.optimizers.AdamW(**shared)
+    optimizer.exclude_from_weight_decay([v for v in core.trainable_variables if v.name != "kernel"])
+    return optimizer
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon", "sgd"])
+def test_five_steps_equal_keras(name):
+    recipe = {"optimizer": name, "learning_rate": RATE, "weight_decay": DECAY, "clip_norm": CLIP}
+    recipe |= {"warmup": 0, "schedule": "constant", "label_smoothing": 0.1}
+    trainer, run, core = ready(settings.flatten({"train": recipe, "model.depth": 2}))
+    batch, rates = feed(trainer, run, range(5))
+    log = trainer.train(batch, rates, DECAY)
+
+    optimizer, spec = keras_optimizer(name, core), run.data.spec
+    loss_of = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.1)
+    for step in range(5):
+        x = (batch.inputs[0, step, 0] - spec.mean[0]) / spec.std[0]
+        with tf.GradientTape() as tape:
+            loss = loss_of(np.eye(10)[batch.labels[0, step, 0]], core(x))
+        gradients = tape.gradient(loss, core.trainable_variables)
+        assert log.loss[step] == pytest.approx(float(loss), rel=1e-5)
+        assert log.gradient_norm[step] == pytest.approx(
+            float(tf.linalg.global_norm(gradients)), rel=1e-4
+        )
+        optimizer.apply(gradients, core.trainable_variables)
+    assert log.gradient_norm.min() > CLIP
+    for ours, theirs in zip(trainer.state.weights(), core.trainable_variables, strict=True):
+        np.testing.assert_allclose(ours, theirs.numpy(), atol=2e-5, err_msg=theirs.path)
+
+
+def roles(core):
+    variables = core.trainable_variables
+    return {variables[i].path: stack for stack in Stacks(core).stacks for i in stack.members}
+
+
+def test_roles_follow_the_job_and_not_the_rank():
+    x = keras.Input((6, 8))
+    found = roles(keras.Model(x, keras.layers.MultiHeadAttention(2, 4, name="block_1")(x, x)))
+    assert {path: stack.role for path, stack in found.items()} == {
+        f"block_1/{part}/{kind}": Role.HIDDEN if kind == "kernel" else Role.OTHER
+        for part in ("query", "key", "value", "attention_output")
+        for kind in ("kernel", "bias")
+    }
+    assert {stack.matrix for stack in found.values() if stack.role is Role.HIDDEN} == {(8, 8)}
+
+
+def test_the_stem_the_head_and_embeddings_never_take_muon(digits):
+    def role_of(changes):
+        core = builder.build_core(settings.resolve(changes).model, digits.spec)
+        return {path: stack.role for path, stack in roles(core).items()}
+
+    mixer = role_of({"model.positions": True, "model.depth": 1})
+    assert mixer["stem/project/kernel"] == mixer["head/kernel"] == Role.EDGE
+    assert mixer["stem/position_embeddings"] == Role.OTHER
+    mlp = role_of({"model.name": "mlp"})
+    assert (mlp["block_1/up/kernel"], mlp["block_2/up/kernel"]) == (Role.EDGE, Role.HIDDEN)
+
+
+def test_the_cosine_schedule_equals_keras():
+    config = TrainConfig(learning_rate=0.1, warmup=0.1, schedule="cosine")
+    ours = [optimizers.learning_rate(config, step, 100) for step in range(100)]
+    theirs = keras.optimizers.schedules.CosineDecay(0.1, 90)
+    np.testing.assert_allclose(ours[:10], np.linspace(0.01, 0.1, 10))
+    np.testing.assert_allclose(ours[10:], [theirs(step) for step in range(90)], atol=1e-7)
