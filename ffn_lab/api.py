@@ -6,6 +6,7 @@ raises `ffn_lab.errors.InputError`, before TensorFlow is loaded wherever that is
 
 import importlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ffn_lab import plugins as plugin_files
@@ -13,11 +14,11 @@ from ffn_lab import requests, startup
 from ffn_lab import settings as known
 from ffn_lab.config import Config
 from ffn_lab.console import say, warn
-from ffn_lab.errors import InputError, either
-from ffn_lab.records import Record, RunFolder
+from ffn_lab.errors import InputError
+from ffn_lab.records import Record, RunFolder, StudyFolder
 from ffn_lab.requests import PathLike
 
-__all__ = ["describe", "evaluate", "train"]
+__all__ = ["ablate", "compare", "describe", "evaluate", "report", "train"]
 
 Changes = Mapping[str, Any] | None
 
@@ -36,7 +37,7 @@ def train(
     given = requests.gather(model, config, settings)
     is_chief = startup.place_in_job()[0] == 0
     if resume:
-        folder = RunFolder.existing(_needed_to_resume(workdir))
+        folder = RunFolder.existing(requests.folder_to_resume(workdir))
         chosen = requests.resumed_config(folder.config(), given, plugins)
         if is_chief:
             with folder.locked():
@@ -63,7 +64,7 @@ def evaluate(
     offline: bool = False,
 ) -> Record:
     """Score the best model of a saved run on the train, validation or test split."""
-    split = _split(split)
+    split = requests.split_name(split)
     folder, chosen = _saved_run(run, settings, plugins)
     result: Record = _load("workflows.evaluate", plugins).evaluate(folder, chosen, split, offline)
     return result
@@ -90,24 +91,41 @@ def describe(
     return result
 
 
+def ablate(study: PathLike | None = None, settings: Changes = None, **options: Any) -> Record:
+    """Run a study, named or in a YAML file, and return its results. `settings` go to all arms.
+
+    The options are the command's flags: `config`, `seeds`, `budget`, `split`, `dry_run`, `jobs`,
+    `workdir`, `plugins`, `resume` and `offline`.
+    """
+    from ffn_lab.studies.request import Request
+
+    return Request(study, settings, **options).run()
+
+
+def compare(
+    models: Sequence[str] | None = None, settings: Changes = None, **options: Any
+) -> Record:
+    """Compare presets at equal parameters, each with each. The options are those of `ablate`."""
+    from ffn_lab.studies.request import Request
+
+    return Request(known.CONFIGS / "studies" / "compare.yaml", settings, models, **options).run()
+
+
+def report(folder: PathLike, *, split: str | None = None) -> Record:
+    """Write the report of a run or a study again, from its files."""
+    from ffn_lab.report import run_report
+    from ffn_lab.studies import study
+
+    if Path(folder, StudyFolder.MARKER).expanduser().exists():
+        return study.report(StudyFolder.existing(folder), split and requests.split_name(split))
+    return run_report.write(RunFolder.existing(folder))
+
+
 def _load(module: str, plugins: Sequence[PathLike]) -> Any:
     """A module that needs TensorFlow."""
     startup.load_tensorflow()
     plugin_files.load(plugins)
     return importlib.import_module(f"ffn_lab.{module}")
-
-
-def _needed_to_resume(workdir: PathLike | None) -> PathLike:
-    if workdir is None:
-        raise InputError("--resume needs --workdir=DIR, the folder to go on with.")
-    return workdir
-
-
-def _split(name: str) -> str:
-    splits = ("train", "validation", "test")
-    if name.lower() not in splits:
-        raise InputError(f"There is no split named {name}. Use {either(splits)}.")
-    return name.lower()
 
 
 def _saved_run(

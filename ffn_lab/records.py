@@ -34,9 +34,13 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8", newline="")
+        partial.write_bytes(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, record: Record) -> None:
@@ -130,6 +134,7 @@ class Folder:
 _OUR_NAMES = (
     *("data.json", "summary.json", "metrics.jsonl", "model.keras", "checkpoints", "tensorboard"),
     *("trials", "results.json", "results.csv", "results.md", "results.tex", "report.html"),
+    *("study.yaml", "figures", "probes.jsonl"),
 )
 
 
@@ -167,6 +172,9 @@ class RunFolder(Folder):
         path = self.path / "summary.json"
         return read_json(path) if path.exists() else None
 
+    def forget_summary(self) -> None:
+        (self.path / "summary.json").unlink(missing_ok=True)
+
     def append(self, log: str, record: Record) -> None:
         """Add a line to `<log>.jsonl`."""
         with (self.path / f"{log}.jsonl").open("a", encoding="utf-8") as file:
@@ -194,7 +202,7 @@ class RunFolder(Folder):
                 (self.path / name).unlink()
             elif size > sizes[name]:
                 os.truncate(self.path / name, sizes[name])
-        (self.path / "summary.json").unlink(missing_ok=True)
+        self.forget_summary()
 
 
 class StudyFolder(Folder):

@@ -8,7 +8,7 @@ from typing import Any
 from ffn_lab import plugins, settings
 from ffn_lab.config import Config
 from ffn_lab.console import warn
-from ffn_lab.errors import InputError
+from ffn_lab.errors import InputError, either
 from ffn_lab.settings import Settings
 
 PathLike = str | Path
@@ -72,6 +72,19 @@ def resumed_config(stored: Config, given: Settings, plugin_files: Sequence[PathL
     )
 
 
+def folder_to_resume(workdir: PathLike | None) -> PathLike:
+    if workdir is None:
+        raise InputError("--resume needs --workdir=DIR, the folder to go on with.")
+    return workdir
+
+
+def split_name(name: str) -> str:
+    splits = ("train", "validation", "test")
+    if name.lower() not in splits:
+        raise InputError(f"There is no split named {name}. Use {either(splits)}.")
+    return name.lower()
+
+
 def _same(key: str, stored: Any, given: Any) -> bool:
     """Whether a given value is one that was resolved to the stored one."""
     if given in (None, "auto") and stored is not None:
@@ -86,5 +99,11 @@ def _same(key: str, stored: Any, given: Any) -> bool:
     return bool(stored == given)
 
 
-_FILLED_IN = ("data.dataset", "model.patch", "train.precision", "train.steps")
-_FILLED_IN += ("train.log_every", "train.evaluate_every")
+_FILLED_IN = (
+    "data.dataset",
+    "model.patch",
+    "train.precision",
+    "train.steps",
+    "train.log_every",
+    "train.evaluate_every",
+)

@@ -29,11 +29,14 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
         if key == "model" and isinstance(value, str):
             key = "model.name"
         is_leaf = not isinstance(value, Mapping) or _split(key)[0] != key
-        entries = {key: value} if is_leaf else flatten(value, key + ".")
-        if twice := flat.keys() & entries.keys():
-            raise InputError(f"{min(twice)} is given twice. Keep one.")
-        flat |= entries
+        flat = joined(flat, {key: value} if is_leaf else flatten(value, key + "."))
     return flat
+
+
+def joined(settings: Settings, more: Settings) -> Settings:
+    if twice := settings.keys() & more.keys():
+        raise InputError(f"{min(twice)} is given twice. Keep one.")
+    return settings | more
 
 
 def as_settings(config: Config) -> Settings:

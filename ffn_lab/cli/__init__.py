@@ -14,6 +14,9 @@ from ffn_lab.errors import InputError, InterruptError, LabError, suggestion
 COMMANDS = {
     "train": "train one model (the default)",
     "describe": "shapes, parameters and FLOPs, layer by layer",
+    "compare": "plain against residual against mixer, or --models=a,b",
+    "ablate": "a study from configs/studies/, or a YAML file",
+    "report": "the report of a run or a study, again, from its files",
     "evaluate": "score a saved run",
 }
 

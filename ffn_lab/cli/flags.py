@@ -59,6 +59,16 @@ FLAGS = {
     "device": Flag("auto|cpu|gpu", "auto takes every GPU, or else the CPU", "runtime.device"),
     "replicas": Flag("N", "N GPUs, or N logical CPU devices, on each machine", "runtime.replicas"),
     "precision": Flag("auto|float32|bfloat16|float16", "auto is float32", "train.precision"),
+    "models": Flag("A,B,...", "the models to compare (default: plain,residual,mixer)"),
+    "seeds": Flag("N", "seeds an arm (default: 5)", define=absl.DEFINE_integer),
+    "budget": Flag(
+        "params:150k|flops:5M|params|flops|none",
+        "size every arm to this by its width; with no amount, to the smallest arm",
+    ),
+    "jobs": Flag(
+        "N", "trials side by side (default: one a GPU, or one a core)", define=absl.DEFINE_integer
+    ),
+    "dry_run": _switch("print the plan and a time estimate, and write nothing"),
     "split": Flag("train|validation|test", "the split to score"),
     "input_shape": Flag("H,W,C", "the shape of one example, such as 224,224,3 or 40,1"),
     "classes": Flag("N", "the number of classes", define=absl.DEFINE_integer),
@@ -68,6 +78,7 @@ FLAGS = {
 }
 ALWAYS = ("json", "verbose")
 DATA = ("dataset", "data_dir", "offline")
+STUDY = ("seeds", "budget", "split", "dry_run", "jobs")
 RECIPE = ("config", "set", "plugin", "seed", "epochs", "steps", "batch_size", "precision")
 
 
@@ -90,7 +101,8 @@ def parse(name: str, command: ModuleType, arguments: list[str]) -> SimpleNamespa
         raise InputError(f"{name} has no flag --{error.flagname}. {hint}") from None
     except absl.Error as error:
         raise InputError(f"{error}. See `{name} --help`.") from None
-    if len(positional) != bool(command.ARGUMENT):
+    is_optional = command.ARGUMENT.startswith("[")
+    if len(positional) != bool(command.ARGUMENT) and (positional or not is_optional):
         wanted = f"one {command.ARGUMENT}" if command.ARGUMENT else "flags only, after its name"
         raise InputError(
             f"{name} takes {wanted}, and got {' '.join(positional) or 'none'}. See `{name} --help`."

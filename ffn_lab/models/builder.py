@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 
@@ -58,10 +59,10 @@ def patch_size(model: ModelConfig, spec: DataSpec) -> tuple[int, ...]:
     patch = model.patch * len(sizes) if len(model.patch) == 1 else model.patch
     if len(patch) != len(sizes) or any(n % p for n, p in zip(sizes, patch, strict=True)):
         fitting = patches.divisors(math.gcd(*sizes))[1:-1]
-        fitting = fitting or [dimensions(patches.fitting_patch(sizes))]
+        options = either(fitting or [dimensions(patches.fitting_patch(sizes))])
         raise InputError(
             f"model.patch={dimensions(model.patch)} does not divide the {dimensions(sizes)} "
-            f"{'images' if len(sizes) == 2 else 'samples'} of {spec.name}. Use {either(fitting)}."
+            f"{'images' if len(sizes) == 2 else 'samples'} of {spec.name}. Use {options}."
         )
     return patch
 
@@ -95,7 +96,7 @@ def _blocks(model: ModelConfig) -> Iterator[keras.Layer]:
             )
         return
     for number in range(1, model.depth + 1):
-        residual = {
+        residual: dict[str, Any] = {
             "norm": model.norm,
             "norm_position": model.norm_position,
             "epsilon": model.norm_epsilon,
@@ -140,7 +141,7 @@ def _feedforward(model: ModelConfig) -> keras.Layer | None:
     if model.block == "none":
         return None
     if model.block in registry.BUILT_IN:
-        arguments = {
+        arguments: dict[str, Any] = {
             "expansion": model.expansion,
             "activation": registry.GATED.get(model.block, model.activation),
             "init": model.init,

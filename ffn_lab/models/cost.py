@@ -23,6 +23,7 @@ class LayerCost:
     params: int
     flops: int | None  # Twice the multiply-adds of one example's matrix products.
     activations: int  # About how many numbers one example leaves for the backward pass.
+    hidden_matrices: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,9 @@ def _layers(core: keras.Model) -> Iterator[LayerCost]:
                 params=params,
                 flops=None if products is None else 2 * products,
                 activations=3 * math.prod(output) + 2 * hidden,
+                hidden_matrices=tuple(
+                    tuple(w.shape) for w in piece.weights if w.ndim == 2 and inner is not piece
+                ),
             )
 
 

@@ -36,7 +36,7 @@ def _count(operation: tf.Operation) -> int | None:
     outputs = math.prod(operation.outputs[0].shape)
     if kind == "Einsum":
         terms, result = operation.get_attr("equation").decode().split("->")
-        summed = {}
+        summed: dict[str, int] = {}
         for term, shape in zip(terms.split(","), shapes, strict=True):
             letters = term.replace("...", "." * (len(shape) - len(term) + 3))
             summed |= {a: n for a, n in zip(letters, shape, strict=True) if a not in result + "."}

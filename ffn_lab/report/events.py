@@ -26,7 +26,7 @@ class EventLog:
         tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[markdown.encode()])
         self.write([Value(tag=tag, tensor=tensor, metadata=metadata("text"))], step)
 
-    def write(self, values: list[Value], step: int = 0) -> None:
+    def write(self, values: list[summary_pb2.Summary.Value], step: int = 0) -> None:
         now = time.time()
         events = [event_pb2.Event(wall_time=now, step=step, summary={"value": values})]
         if not self._path.exists():

@@ -53,7 +53,7 @@ class Stacks:
 
     def unpack(self, stacked: Sequence[Any]) -> list[Any]:
         unstack: Any = list if isinstance(stacked[0], np.ndarray) else tf.unstack
-        weights = {}
+        weights: dict[int, Any] = {}
         for group, tensor in zip(self.stacks, stacked, strict=True):
             weights.update(zip(group.members, unstack(tensor), strict=True))
         return [weights[place] for place in range(len(weights))]

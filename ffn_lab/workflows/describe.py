@@ -1,7 +1,5 @@
 """A model's shapes, parameters and FLOPs."""
 
-from dataclasses import asdict
-
 from ffn_lab.config import Config
 from ffn_lab.console import show_table
 from ffn_lab.data import sources
@@ -25,11 +23,11 @@ def describe(
     spec = DataSpec(name=name, input_shape=shape or default_shape, classes=labels)
     measured = cost.measure(config.model, spec)
     show_table(*measured.table(), left=2)
-    layers = [asdict(layer) for layer in measured.layers]
+    keys = ("name", "part", "kind", "output_shape", "params", "flops")
     return {
         "model": config.model.name,
         "input_shape": list(spec.input_shape),
         "classes": len(labels),
         **measured.totals(),
-        "layers": [{k: v for k, v in layer.items() if k != "activations"} for layer in layers],
+        "layers": [{key: getattr(layer, key) for key in keys} for layer in measured.layers],
     }

@@ -2,15 +2,17 @@
 
 import contextlib
 import time
+import timeit
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import keras
 import numpy as np
+import psutil
 
 from ffn_lab import records, settings
-from ffn_lab.config import Config
+from ffn_lab.config import Config, DataConfig
 from ffn_lab.console import say
 from ffn_lab.data import sources, splits
 from ffn_lab.data.rows import Dataset, Readers, Streamed
@@ -49,14 +51,16 @@ class Session:
         self._data: tuple[object, Dataset, str] | None = None
         self._trainer: tuple[object, Trainer] | None = None
 
-    def prepare(self, config: Config) -> Prepared:
-        if self._data is None or self._data[0] != config.data:
+    def dataset(self, config: DataConfig) -> tuple[Dataset, str]:
+        """The data, and the value of `data.dataset` that names it."""
+        if self._data is None or self._data[0] != config:
+            self._data = None
             readers = Readers(self.cluster.worker, self.cluster.workers, self.cluster.total)
-            self._data = (
-                config.data,
-                *sources.load(config.data, offline=self._offline, readers=readers),
-            )
-        _, data, name = self._data
+            self._data = config, *sources.load(config, offline=self._offline, readers=readers)
+        return self._data[1:]
+
+    def prepare(self, config: Config) -> Prepared:
+        data, name = self.dataset(config.data)
         config = prepare.resolve(config, data, name)
         measured = cost.measure(config.model, data.spec)
         prepare.check_memory(config, measured, self.cluster)
@@ -193,7 +197,9 @@ def _finish(loop: Loop, core: keras.Model) -> Record:
         state.load_weights(core, loop.best_weights)
         with records.replacing(loop.folder.model) as partial:
             builder.with_preprocessor(core, loop.config, data.spec).save(partial)
-    return {"status": "finished", "train": fit, "test": test}
+    batch = splits.sample(data.validation, loop.config.train.batch_size)
+    latency = min(timeit.repeat(lambda: trainer.evaluate(batch), number=1, repeat=5))
+    return {"status": "finished", "train": fit, "test": test, "latency_ms": 1000 * latency}
 
 
 def _conclude(loop: Loop, outcome: Record) -> Record:
@@ -211,6 +217,7 @@ def _conclude(loop: Loop, outcome: Record) -> Record:
         "seconds": loop.tick(),
         "training_seconds": loop.position.training_seconds,
         "examples_per_second": loop.examples_per_second,
+        "memory_mb": psutil.Process().memory_info().rss / 1e6,
         "train": None,
         "validation": loop.position.best,
         "test": None,

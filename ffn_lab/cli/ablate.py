@@ -1,0 +1,37 @@
+"""Run a study: a YAML file of your own (see docs/studies.md), or one of these.
+
+ladder, depth, width_vs_depth, expansion, activation, gating, norm, token_mixing,
+pixel_shuffle, memorization
+
+python run.py ablate gating --dry_run
+python run.py ablate --resume --workdir=runs/NAME
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+from ffn_lab import api
+from ffn_lab.cli import flags
+from ffn_lab.records import Record
+
+ARGUMENT = "[STUDY]"
+FLAGS = (*flags.STUDY, "workdir", "resume", *flags.DATA, *flags.RECIPE, "device", "replicas")
+
+
+def run(options: SimpleNamespace) -> Record:
+    return api.ablate(options.argument, options.settings, **study_options(options))
+
+
+def study_options(options: SimpleNamespace) -> dict[str, Any]:
+    names = (
+        "config",
+        "seeds",
+        "budget",
+        "split",
+        "dry_run",
+        "jobs",
+        "workdir",
+        "resume",
+        "offline",
+    )
+    return {name: getattr(options, name) for name in names} | {"plugins": options.plugin}

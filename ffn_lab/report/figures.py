@@ -1,0 +1,86 @@
+"""What all figures share: the look, the colours, and saving."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+import matplotlib.ticker
+import numpy as np
+from matplotlib.figure import Figure
+
+INK, MUTED = "#1f2430", "#8a909c"
+GOOD, BAD, NEUTRAL = "#14805e", "#c4461c", "#2f6fba"
+_PALETTE = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4fbb", "#555555")
+_STYLE: Any = {
+    "text.parse_math": False,  # A $ in a user's name for something is a dollar sign.
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": MUTED,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e9ebef",
+    "legend.frameon": False,
+    "figure.constrained_layout.use": True,
+}
+
+
+@contextlib.contextmanager
+def style() -> Iterator[None]:
+    """Decorates each function that draws."""
+    with matplotlib.rc_context(_STYLE):
+        yield
+
+
+def panels(
+    rows: int, columns: int, width: float, height: float, **options: Any
+) -> tuple[Figure, Any]:
+    """A figure and its axes, as a flat array."""
+    figure = Figure(figsize=(width, height))
+    return figure, figure.subplots(rows, columns, squeeze=False, **options).ravel()
+
+
+def png(figure: Figure, dpi: int = 130) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi)
+    return buffer.getvalue()
+
+
+def colour(index: int) -> str:
+    return _PALETTE[index % len(_PALETTE)]
+
+
+def dashes(index: int) -> Any:
+    """Tells lines apart once the colours repeat."""
+    return ("-", "--", ":", "-.")[index // len(_PALETTE) % 4]
+
+
+def log_axis(axis: Any) -> None:
+    """A logarithmic axis with plain labels, for `axes.xaxis` or `axes.yaxis`."""
+    getattr(axis.axes, f"set_{axis.axis_name}scale")("log")
+    low, high = axis.get_view_interval()
+    ticker = matplotlib.ticker
+    if high / low < 4:
+        axis.set_major_locator(ticker.MaxNLocator(4))
+    else:
+        axis.set_major_locator(
+            ticker.LogLocator(subs=(1, 2, 5) if high / low < 60 else (1,), numticks=7)
+        )
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: short(value)))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def short(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if size <= value < 1000 * size:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.3g}"
+
+
+def numbers(values: Any) -> np.ndarray:
+    """Stored values as floats, with NaN for null."""
+    return np.array(values, float)

@@ -1,0 +1,24 @@
+"""Self-contained HTML pages. Every value is escaped, and figures are embedded."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ffn_lab import records
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("ffn_lab.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["data_url"] = lambda png: (
+    "data:image/png;base64," + base64.b64encode(png).decode()
+)
+
+
+def write(path: Path, template: str, **values: Any) -> None:
+    records.write_text(path, _TEMPLATES.get_template(template).render(values))

@@ -1,0 +1,71 @@
+"""The report of one run."""
+
+import shlex
+
+from ffn_lab import yaml_text
+from ffn_lab.console import say
+from ffn_lab.records import Record, RunFolder
+from ffn_lab.report import figures, pages
+
+
+def write(folder: RunFolder) -> Record:
+    config = folder.config()
+    summary = folder.summary() or {"status": "unfinished"}
+    headline = f"{config.model.name}: the run is {summary['status']}."
+    if test := summary.get("test"):
+        headline = f"{config.model.name} has a test accuracy of {test['accuracy']:.2%}."
+    facts = [["data set", str(config.data.dataset)]]
+    facts += [
+        [
+            f"{split} split",
+            f"accuracy {s['accuracy']:.2%}, loss {s['loss']:.4f}, {s['examples']:,} examples",
+        ]
+        for split in ("train", "validation", "test")
+        if (s := summary.get(split))
+    ]
+    keys = (
+        "params",
+        "flops_per_example",
+        "steps",
+        "best_step",
+        "replicas",
+        "seconds",
+        "examples_per_second",
+    )
+    facts += [
+        [key.replace("_", " "), f"{summary[key]:,.0f}"]
+        for key in keys
+        if summary.get(key) is not None
+    ]
+    command = ["python", "run.py", f"--config={folder.path / folder.MARKER}"]
+    path = folder.path / "report.html"
+    pages.write(
+        path,
+        "run.html",
+        title=str(folder.path),
+        headline=headline,
+        notes=[summary["message"]] if "message" in summary else [],
+        facts=(["", ""], facts),
+        curves=curves(folder.lines("metrics")),
+        command=shlex.join([*command, *(f"--plugin={name}" for name in config.plugins)]),
+        config=yaml_text.dump(config.model_dump(mode="json")),
+    )
+    say(f"{headline}\nReport: {path}")
+    return summary | {"report": str(path)}
+
+
+@figures.style()
+def curves(metrics: list[Record]) -> bytes:
+    figure, panels = figures.panels(1, 4, 10, 2.7)
+    for axes, name in zip(
+        panels, ("loss", "accuracy", "learning_rate", "gradient_norm"), strict=True
+    ):
+        for index, split in enumerate(("train", "validation")):
+            lines = [line for line in metrics if line["split"] == split and name in line]
+            values = figures.numbers([line[name] for line in lines])
+            axes.plot(
+                [line["step"] for line in lines], values, color=figures.colour(index), label=split
+            )
+        axes.set(title=name.replace("_", " "), xlabel="step")
+    panels[0].legend()
+    return figures.png(figure)

@@ -1,0 +1,197 @@
+"""The figures of a study's report."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from ffn_lab.records import Record
+from ffn_lab.report import figures, study_text
+from ffn_lab.report.figures import colour, dashes, numbers
+
+_VERDICT_COLOURS = {"better": figures.GOOD, "worse": figures.BAD, "equivalent": figures.NEUTRAL}
+
+
+@figures.style()
+def differences(results: Record) -> bytes:
+    rows, scale = results["differences"], _scale(results)
+    figure, (axes,) = figures.panels(1, 1, 9, 0.9 + 0.36 * len(rows))
+    axes.axvspan(-scale * results["margin"], scale * results["margin"], color="#e3ecf7")
+    axes.axvline(0, color=figures.INK, linewidth=0.8)
+    for row, difference in enumerate(rows):
+        shade = _VERDICT_COLOURS.get(difference["verdict"], figures.MUTED)
+        if difference["interval"]:
+            axes.plot(
+                scale * numbers(difference["interval"]), [row, row], color=shade, linewidth=2.5
+            )
+        axes.plot(scale * numbers(difference["mean"]), row, "o", color=shade)
+        place = {"transform": axes.get_yaxis_transform(), "va": "center"}
+        axes.text(
+            1.01, row, difference["verdict"].replace("none", "no verdict"), color=shade, **place
+        )
+    axes.set_yticks(range(len(rows)), [f"{d['arm']}  −  {d['baseline']}" for d in rows])
+    axes.set_ylim(len(rows) - 0.5, -0.5)
+    axes.set_xlabel(f"difference in {study_text.measure(results)} ({study_text.unit(results)})")
+    return figures.png(figure)
+
+
+@figures.style()
+def by_factor(results: Record) -> bytes | None:
+    """The metric against a numeric factor of the grid, a line for each setting of the rest."""
+    arms = results["arms"]
+    numeric = [
+        k for k in arms[0]["factors"] if all(type(a["factors"][k]) in (int, float) for a in arms)
+    ]
+    if not numeric:
+        return None
+    factor, scale = numeric[0], _scale(results)
+    lines: dict[str, list[Record]] = {}
+    for arm in sorted(arms, key=lambda arm: arm["factors"][factor]):
+        rest = [
+            v if k in ("arm", "model.name") else f"{k}={v}"
+            for k, v in arm["factors"].items()
+            if k != factor
+        ]
+        lines.setdefault(", ".join(rest), []).append(arm)
+    figure, (axes,) = figures.panels(1, 1, 9, 3.4)
+    for index, members in enumerate(lines.values()):
+        x = [arm["factors"][factor] for arm in members]
+        axes.plot(
+            x,
+            scale * numbers([a["mean"] for a in members]),
+            "o",
+            color=colour(index),
+            linestyle=dashes(index),
+        )
+        for place, arm in zip(x, members, strict=True):
+            axes.plot(
+                [place] * len(arm["values"]),
+                scale * numbers(arm["values"]),
+                "_",
+                color=colour(index),
+            )
+    levels = sorted({arm["factors"][factor] for arm in arms})
+    if levels[0] > 0 and levels[-1] >= 8 * levels[0]:
+        figures.log_axis(axes.xaxis)
+    axes.set_xticks(levels, [f"{level:g}" for level in levels])
+    axes.set(xlabel=factor, ylabel=_label(results, results["split"]))
+    if len(lines) > 1:
+        legend(figure, list(lines))
+    return figures.png(figure)
+
+
+@figures.style()
+def curves(results: Record) -> bytes:
+    figure, panels = figures.panels(1, 2, 9, _height(results, 3.4))
+    for axes, split in zip(panels, ("train", "validation"), strict=True):
+        floor = []
+        for index, arm in enumerate(results["arms"]):
+            steps, values = (
+                arm["curves"][split]["steps"],
+                _scale(results) * numbers(arm["curves"][split]["values"]),
+            )
+            if steps:
+                axes.plot(steps, values.mean(0), color=colour(index), linestyle=dashes(index))
+                axes.fill_between(
+                    steps,
+                    values.min(0),
+                    values.max(0),
+                    color=colour(index),
+                    alpha=0.18,
+                    linewidth=0,
+                )
+                floor += list(values[:, len(steps) // 10 :].ravel())
+        if len(floor) > 1 and (spread := np.nanmax(floor) - np.nanmin(floor)) > 0:
+            axes.set_ylim(np.nanmin(floor) - spread / 20, np.nanmax(floor) + spread / 20)
+        axes.set(xlabel="step", title=_label(results, split))
+    legend(figure, [arm["name"] for arm in results["arms"]])
+    return figures.png(figure)
+
+
+@figures.style()
+def costs(results: Record) -> bytes:
+    kinds = {
+        "params": "parameters",
+        "flops_per_example": "FLOPs an example",
+        "training_seconds": "training time (s)",
+        "latency_ms": "latency of a batch (ms)",
+    }
+    figure, panels = figures.panels(1, 4, 9, _height(results, 3), sharey=True)
+    for axes, (key, label) in zip(panels, kinds.items(), strict=True):
+        known = [(i, a) for i, a in enumerate(results["arms"]) if a[key] and a["mean"] is not None]
+        for index, arm in known:
+            if arm["interval"]:
+                axes.plot(
+                    [arm[key]] * 2, _scale(results) * numbers(arm["interval"]), color=colour(index)
+                )
+            axes.plot(arm[key], _scale(results) * arm["mean"], _marker(index), color=colour(index))
+        if sizes := [arm[key] for _, arm in known]:
+            axes.set_xlim(min(sizes) / 1.4, max(sizes) * 1.4)
+            figures.log_axis(axes.xaxis)
+        axes.set_xlabel(label)
+    panels[0].set_ylabel(_label(results, results["split"]))
+    legend(figure, [arm["name"] for arm in results["arms"]])
+    return figures.png(figure)
+
+
+@figures.style()
+def sensitivity(results: Record) -> bytes | None:
+    if not any(arm["search"] for arm in results["arms"]):
+        return None
+    figure, (axes,) = figures.panels(1, 1, 9, _height(results, 3.2))
+    rates = sorted({trial["learning_rate"] for arm in results["arms"] for trial in arm["search"]})
+    for index, arm in enumerate(results["arms"]):
+        trials = [t for t in arm["search"] if arm["weight_decay"] in (None, t["weight_decay"])]
+        x, y = (
+            numbers([t["learning_rate"] for t in trials]),
+            _scale(results) * numbers([t["value"] for t in trials]),
+        )
+        axes.plot(
+            x, y, marker=_marker(index), markersize=4, color=colour(index), linestyle=dashes(index)
+        )
+        chosen = x == arm["learning_rate"]
+        axes.plot(x[chosen], y[chosen], "o", markersize=11, fillstyle="none", color=colour(index))
+        lost = x[np.isnan(y)]
+        axes.plot(
+            lost, [0.03] * len(lost), "x", color=colour(index), transform=axes.get_xaxis_transform()
+        )
+    figures.log_axis(axes.xaxis)
+    axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+    split = "train" if results["split"] == "train" else "validation"
+    axes.set(xlabel="learning rate", ylabel=_label(results, split))
+    legend(figure, [arm["name"] for arm in results["arms"]])
+    return figures.png(figure)
+
+
+def legend(figure: Figure, names: list[str]) -> None:
+    handles = [
+        Line2D([], [], color=colour(i), linestyle=dashes(i), marker=_marker(i))
+        for i in range(len(names))
+    ]
+    shown: Any = figure.legend(
+        handles, ["x" * len(n) for n in names], loc="outside upper center", ncols=_columns(names)
+    )
+    for text, name in zip(shown.get_texts(), names, strict=True):
+        text.set_text(name)  # Set afterwards, since a label that starts with _ would be hidden.
+
+
+def _columns(names: list[str]) -> int:
+    return max(1, min(len(names), 120 // (max(map(len, names)) + 9)))
+
+
+def _height(results: Record, plot: float) -> float:
+    names = [arm["name"] for arm in results["arms"]]
+    return plot + 0.2 * (len(names) // _columns(names))
+
+
+def _marker(index: int) -> str:
+    return "os^D"[index // 8 % 4]
+
+
+def _scale(results: Record) -> int:
+    return 100 if results["metric"] == "accuracy" else 1
+
+
+def _label(results: Record, split: str) -> str:
+    return f"{split} {results['metric']}" + " (%)" * (results["metric"] == "accuracy")

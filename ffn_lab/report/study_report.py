@@ -1,0 +1,75 @@
+"""Everything that is written and printed about a study, from its results alone."""
+
+import shlex
+
+from ffn_lab import records
+from ffn_lab.console import say, show_table
+from ffn_lab.records import Record, StudyFolder
+from ffn_lab.report import pages, study_board, study_figures, study_text, tables
+
+_FIGURES = {
+    "differences": study_figures.differences,
+    "by_factor": study_figures.by_factor,
+    "curves": study_figures.curves,
+    "costs": study_figures.costs,
+    "sensitivity": study_figures.sensitivity,
+}
+
+
+def write(folder: StudyFolder, results: Record) -> None:
+    path = folder.path
+    records.write_json(path / "results.json", results)
+    records.write_text(path / "results.csv", _csv(results))
+    both = (study_text.arms_table(results), study_text.differences_table(results))
+    records.write_text(path / "results.md", "\n".join(tables.markdown(*table) for table in both))
+    records.write_text(path / "results.tex", "\n".join(tables.latex(*table) for table in both))
+    figures = {name: draw(results) for name, draw in _FIGURES.items()}
+    for name, png in figures.items():
+        if png:
+            records.write_bytes(path / "figures" / f"{name}.png", png)
+    pages.write(
+        path / "report.html",
+        "study.html",
+        title=results["study"],
+        results=results,
+        figures=figures,
+        text=study_text,
+    )
+    study_board.write(path / "tensorboard", results)
+
+
+def show(results: Record) -> None:
+    say("")
+    show_table(*study_text.arms_table(results))
+    say("")
+    show_table(*study_text.differences_table(results), left=2)
+    say("\n".join(["", study_text.answer(results), *study_text.cautions(results)]))
+    say(f"Report: {results['workdir']}/report.html")
+    say(f"Curves: tensorboard --logdir {shlex.quote(results['workdir'] + '/tensorboard')}")
+
+
+def _csv(results: Record) -> str:
+    """One row an arm, with its values by seed at the end."""
+    keys = (
+        "params",
+        "flops_per_example",
+        "learning_rate",
+        "weight_decay",
+        "training_seconds",
+        "latency_ms",
+        "mean",
+    )
+    header = ["arm", "metric", "split", *keys, "interval_low", "interval_high"]
+    header += [f"value_{number}" for number in range(1, results["seeds"] + 1)]
+    rows = [
+        [
+            arm["name"],
+            results["metric"],
+            results["split"],
+            *(arm[key] for key in keys),
+            *(arm["interval"] or (None, None)),
+            *arm["values"],
+        ]
+        for arm in results["arms"]
+    ]
+    return tables.comma_separated(header, rows)

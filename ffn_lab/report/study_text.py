@@ -1,0 +1,176 @@
+"""A study's results in words and in rows of text."""
+
+from collections.abc import Sequence
+
+from ffn_lab.records import Record
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def value(results: Record, number: float | None) -> str:
+    if number is None:
+        return "n/a"
+    return f"{number:.2%}" if results["metric"] == "accuracy" else f"{number:.4f}"
+
+
+def change(results: Record, number: float | None, sign: str = "+") -> str:
+    """A difference: in points for an accuracy."""
+    if number is None:
+        return "n/a"
+    return f"{100 * number:{sign}.2f}" if results["metric"] == "accuracy" else f"{number:{sign}.4f}"
+
+
+def unit(results: Record) -> str:
+    return "points" if results["metric"] == "accuracy" else "nats"
+
+
+def measure(results: Record) -> str:
+    return f"{results['split']} {results['metric']}"
+
+
+def answer(results: Record) -> str:
+    """The finding in one sentence."""
+    differences = results["differences"]
+    opening = f"In {measure(results)} on {results['dataset']},"
+    decided = [d for d in differences if d["verdict"] in ("better", "worse")]
+    withheld = sum(d["verdict"] == "none" for d in differences)
+    if results["seeds"] < 2:
+        return "One seed gives no verdict: the figures below may be chance."
+    if withheld == len(differences):
+        return "There is no verdict, because seeds diverged, failed or have not run."
+    if not decided:
+        if all(d["verdict"] == "equivalent" for d in differences):
+            margin = change(results, results["margin"], "")
+            return f"{opening} the arms are equivalent, to within {margin} {unit(results)}."
+        return f"{opening} {results['seeds']} seeds find no winner in any comparison."
+    decided.sort(key=lambda d: -abs(d["mean"]))
+    clauses = []
+    for d in decided[:3]:
+        winner, loser = (d["arm"], d["baseline"])[:: 1 if d["verdict"] == "better" else -1]
+        clauses.append(
+            f"{winner} beats {loser} by {change(results, abs(d['mean']), '')} {unit(results)}"
+        )
+    others = {
+        "also found a winner": len(decided[3:]),
+        "found no winner": len(differences) - len(decided) - withheld,
+        "had no verdict": withheld,
+    }
+    clauses += [f"{n} other comparison{'s' * (n > 1)} {what}" for what, n in others.items() if n]
+    return f"{opening} {'; '.join(clauses)}."
+
+
+def arms_table(results: Record) -> Table:
+    header = ["arm", measure(results), "95% interval", "parameters", "FLOPs", "learning rate"]
+    rows = [
+        [
+            arm["name"],
+            value(results, arm["mean"]),
+            _span([value(results, end) for end in arm["interval"] or ()]),
+            f"{arm['params']:,}",
+            "unknown" if arm["flops_per_example"] is None else f"{arm['flops_per_example']:,}",
+            "n/a" if arm["learning_rate"] is None else f"{arm['learning_rate']:g}",
+        ]
+        for arm in results["arms"]
+    ]
+    return header, rows
+
+
+def differences_table(results: Record) -> Table:
+    header = ["arm", "against", f"difference ({unit(results)})", "95% interval", "verdict"]
+    rows = [
+        [
+            d["arm"],
+            d["baseline"],
+            change(results, d["mean"]),
+            _span([change(results, end) for end in d["interval"] or ()]),
+            _verdict(results, d),
+        ]
+        for d in results["differences"]
+    ]
+    return header, rows
+
+
+def costs_table(results: Record) -> Table:
+    header = ["arm", "stem", "blocks", "head", "FLOPs a parameter", "training (s)", "latency (ms)"]
+    rows = [
+        [
+            arm["name"],
+            *(f"{arm['params_by_part'][part]:,}" for part in ("stem", "blocks", "head")),
+            "unknown"
+            if arm["flops_per_example"] is None
+            else f"{arm['flops_per_example'] / arm['params']:.1f}",
+            *(
+                "n/a" if arm[key] is None else f"{arm[key]:.1f}"
+                for key in ("training_seconds", "latency_ms")
+            ),
+        ]
+        for arm in results["arms"]
+    ]
+    return header, rows
+
+
+def seeds_table(results: Record) -> Table:
+    rows = [
+        [
+            arm["name"],
+            ", ".join(
+                t["status"] if t["value"] is None else value(results, t["value"])
+                for t in arm["trials"]
+            ),
+        ]
+        for arm in results["arms"]
+    ]
+    return ["arm", f"{measure(results)}, seed by seed"], rows
+
+
+def settings_table(results: Record) -> Table:
+    differing = results["differing_settings"]
+    names = [arm["name"] for arm in results["arms"]]
+    return ["setting", *names], [[key, *map(setting, values)] for key, values in differing.items()]
+
+
+def setting(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
+
+
+def cautions(results: Record) -> list[str]:
+    """What a reader should know before trusting the table."""
+    notes = []
+    for arm in results["arms"]:
+        lost = [f"seed {t['seed']} ({t['status']})" for t in arm["trials"] if t["value"] is None]
+        if lost or not arm["trials"]:
+            missing = ", ".join(lost) or "a finished search"
+            notes.append(f"{arm['name']} has no verdict, for want of {missing}.")
+        if failed := sum(trial["status"] == "failed" for trial in arm["search"]):
+            notes.append(
+                f"{failed} trial(s) failed in the search for the best rate of {arm['name']}."
+            )
+    marks = {
+        "still_improving": "Still improving at the end, so longer training may change the order",
+        "rate_at_edge": "The search ended at its limit, and a better value may lie beyond it",
+    }
+    for key, meaning in marks.items():
+        if names := [arm["name"] for arm in results["arms"] if arm[key]]:
+            notes.append(f"{meaning}: {'; '.join(names)}.")
+    if untuned := [arm["name"] for arm in results["arms"] if not arm["search"]]:
+        notes.append(f"The learning rate was fixed, not tuned, for: {'; '.join(untuned)}.")
+    if added := results["seeds_added_later"]:
+        notes.append(
+            f"{added} of the {results['seeds']} seeds were added later. The intervals do not allow "
+            "for adding seeds until a verdict appears."
+        )
+    return notes
+
+
+def _verdict(results: Record, difference: Record) -> str:
+    verdict: str = difference["verdict"]
+    if verdict == "equivalent":
+        return f"equivalent within {change(results, results['margin'], '')}"
+    if verdict == "no detectable difference":
+        seeds = difference["seeds_needed"]
+        return f"{verdict}; {f'about {seeds}' if seeds else 'over 1,000'} seeds would settle it"
+    return verdict
+
+
+def _span(ends: Sequence[str]) -> str:
+    return " to ".join(ends) or "n/a"

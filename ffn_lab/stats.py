@@ -1,0 +1,83 @@
+"""Intervals over seeds, and the verdicts that they allow. docs/studies.md gives the method."""
+
+import bisect
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+ALPHA = 0.05
+POWER = 0.8
+MAX_SEEDS = 1000
+
+
+@dataclass(frozen=True)
+class Difference:
+    mean: float | None = None
+    interval: tuple[float, float] | None = None
+    verdict: str = "none"
+    seeds_needed: int | None = None  # Given with "no detectable difference", up to MAX_SEEDS.
+
+
+def interval(values: Sequence[float], contrasts: int = 1) -> tuple[float, float] | None:
+    """Student's 95% interval of the mean, with Bonferroni's correction. One value has none."""
+    if len(values) < 2:
+        return None
+    return _around(float(np.mean(values)), float(np.std(values, ddof=1)), len(values), contrasts)
+
+
+def paired_difference(
+    arm: Sequence[float | None],
+    baseline: Sequence[float | None],
+    *,
+    margin: float,
+    contrasts: int = 1,
+    higher_is_better: bool = True,
+    resolution: float = 0.0,
+) -> Difference:
+    """`arm` − `baseline`, seed by seed. A missing value withholds the verdict.
+
+    `resolution` is the metric's smallest step, such as one example's worth of accuracy.
+    """
+    if None in arm or None in baseline:
+        return Difference()
+    differences = np.subtract(np.array(arm, float), np.array(baseline, float))
+    mean, seeds = float(differences.mean()), len(differences)
+    if seeds < 2:
+        return Difference(mean)
+    deviation = float(differences.std(ddof=1))
+    if deviation < 1e-6 * resolution:
+        # Counts can tie by luck, which is no certainty. Their rounding alone has this deviation.
+        deviation = resolution / math.sqrt(6)
+    low, high = _around(mean, deviation, seeds, contrasts)
+    if -margin <= low and high <= margin:
+        return Difference(mean, (low, high), "equivalent")
+    if low > 0 or high < 0:
+        return Difference(mean, (low, high), "better" if (low > 0) == higher_is_better else "worse")
+    needed = seeds_needed(max(abs(mean), margin), deviation, contrasts, at_least=seeds + 1)
+    return Difference(mean, (low, high), "no detectable difference", needed)
+
+
+def seeds_needed(effect: float, deviation: float, contrasts: int, at_least: int = 2) -> int | None:
+    """The fewest seeds with which a paired t-test finds `effect` four times in five."""
+
+    def is_enough(seeds: int) -> bool:
+        shift = effect / deviation * math.sqrt(seeds)
+        return bool(stats.nct.sf(_critical(seeds, contrasts), seeds - 1, shift) >= POWER)
+
+    counts = range(at_least, MAX_SEEDS + 1)
+    place = bisect.bisect_left(counts, True, key=is_enough)
+    return counts[place] if place < len(counts) else None
+
+
+@functools.cache
+def _critical(seeds: int, contrasts: int) -> float:
+    return float(stats.t.isf(ALPHA / 2 / max(1, contrasts), seeds - 1))
+
+
+def _around(mean: float, deviation: float, seeds: int, contrasts: int) -> tuple[float, float]:
+    half = _critical(seeds, contrasts) * deviation / math.sqrt(seeds)
+    return mean - half, mean + half

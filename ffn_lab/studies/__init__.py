@@ -1,0 +1,1 @@
+"""Plans trials, matches budgets, tunes, and hands trials to workers."""

@@ -1,0 +1,239 @@
+"""A study's file, checked whole and expanded into arms and contrasts. See docs/studies.md."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from ffn_lab import settings, yaml_text
+from ffn_lab.config import Config, NonNegative, Number, Positive, Section, Word
+from ffn_lab.errors import InputError, suggestion
+from ffn_lab.settings import Settings
+
+MAX_ARMS = 100
+MAX_SEEDS = 1000
+MAX_TRIALS = 2000
+DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01}
+_BUDGET = re.compile(r"(params|flops)(?:\s*:\s*(\d+\.?\d*(?:e\d+)?)\s*([kmgb]?))?")
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class Search(Section):
+    learning_rates: Annotated[tuple[Positive, ...], BeforeValidator(_listed)] = ()
+    weight_decays: Annotated[tuple[Positive, ...], BeforeValidator(_listed)] = ()
+
+
+class Within(Section):
+    within: str
+
+
+class Options(Section):
+    """The keys of a study's file, apart from the settings under `base`, `arms` and `grid`."""
+
+    question: str = ""
+    model: str | None = None
+    seeds: Annotated[int, Number, Field(ge=1, le=MAX_SEEDS)] = 5
+    metric: Annotated[Literal["accuracy", "loss"], Word] = "accuracy"
+    split: Annotated[Literal["validation", "test", "train"], Word] = "validation"
+    margin: NonNegative | None = None
+    budget: Annotated[str, BeforeValidator(lambda value: str(value or "none").lower())] = "none"
+    contrasts: Annotated[Literal["first", "all", "previous"], Word] | Within = "first"
+    tune: Search | bool = True
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    factors: dict[str, Any]  # Its place in the grid; `arm` is its name under `arms`.
+    config: Config
+    fixed: frozenset[str]  # The keys that the study or the user set.
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    tree: dict[str, Any]  # The file's content, with the user's changes merged in.
+    options: Options
+    arms: tuple[Arm, ...]
+    contrasts: tuple[tuple[int, int], ...]  # (arm, baseline)
+    budget: tuple[str, int | None] | None
+
+
+def locate(study: str | Path) -> Path:
+    shipped = {path.stem: path for path in (settings.CONFIGS / "studies").glob("*.yaml")}
+    path = Path(study).expanduser()
+    if not path.is_file() and str(study).lower() in shipped:
+        return shipped[str(study).lower()]
+    if not path.is_file():
+        raise InputError(
+            f"{study} is neither a study nor a file. {suggestion(str(study), shipped)}"
+        )
+    return path
+
+
+def read(path: Path, given: Settings, changes: Mapping[str, Any]) -> Study:
+    """The study in a file. `given` goes over its `base`, and `changes` over its other keys."""
+    file = yaml_text.read_mapping(path)
+    tree = {key.strip().lower(): value for key, value in file.items()}
+    lines = {key.strip().lower(): line for key, line in file.lines.items() if key not in changes}
+    if len(tree) < len(file):
+        raise InputError(f"{path} gives one of its keys twice, in different letter cases.")
+    return _Reader(path, lines).study(tree | dict(changes), given)
+
+
+def parse_budget(text: str) -> tuple[str, int | None] | None:
+    """`params:150k` → (params, 150000). A bare `params` leaves the amount to the planner."""
+    if text == "none":
+        return None
+    match = _BUDGET.fullmatch(text.strip())
+    scale = {"k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9}.get(match[3], 1) if match else 1
+    if not match or (match[2] and not 1 <= float(match[2]) * scale <= 1e15):
+        raise InputError(
+            f"The budget {text} is not understood. Write params:150k, flops:5M or none."
+        )
+    return match[1], round(float(match[2]) * scale) if match[2] else None
+
+
+def architecture(model: object) -> Settings:
+    """What a preset gives an arm. Its recipe is left behind, so that all arms share one."""
+    return {key: value for key, value in settings.preset(model).items() if key.startswith("model.")}
+
+
+@dataclass(frozen=True)
+class _Reader:
+    path: Path
+    lines: dict[str, int]
+
+    def refuse(self, line: int | None, cause: object) -> InputError:
+        return InputError(f"{self.path}, line {line}: {cause}" if line else str(cause))
+
+    def study(self, tree: dict[str, Any], given: Settings) -> Study:
+        options = self.options(tree)
+        base = self.flat(tree.get("base"), self.lines.get("base"))
+        if options.model:
+            base = {"model.name": options.model} | base
+        base = settings.layered(base, given)
+        arms = self.arms(tree, base, given)
+        try:
+            budget = parse_budget(options.budget)
+        except InputError as error:
+            raise self.refuse(self.lines.get("budget"), error) from None
+        merged = {key: value for key, value in tree.items() if key != "model"} | {"base": base}
+        return Study(self.path.stem, merged, options, arms, self.contrasts(options, arms), budget)
+
+    def options(self, tree: dict[str, Any]) -> Options:
+        known = [*Options.model_fields, "base", "arms", "grid"]
+        for key in tree:
+            if key not in known:
+                hint = "Settings go under base." if "." in key else suggestion(key, known)
+                raise self.refuse(self.lines[key], f"a study has no key {key}. {hint}")
+        try:
+            return Options.model_validate({k: tree[k] for k in Options.model_fields if k in tree})
+        except ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            forms = {
+                "contrasts": "contrasts is first, all, previous or {within: FACTOR}.",
+                "tune": "tune is false, or lists of positive learning_rates and weight_decays.",
+            }
+            raise self.refuse(
+                self.lines.get(key), forms.get(key, settings.explain(error))
+            ) from None
+
+    def flat(self, node: Any, line: int | None, lines: dict[str, int] | None = None) -> Settings:
+        if not isinstance(node, Mapping | None):
+            raise self.refuse(line, "expected settings, such as {model.width: 64}.")
+        flat: Settings = {}
+        for key, value in (node or {}).items():
+            try:
+                entry = settings.flatten({key: value})
+                settings.check_keys(entry)
+                flat = settings.joined(flat, entry)
+            except InputError as error:
+                raise self.refuse((lines or getattr(node, "lines", {})).get(key), error) from None
+        return flat
+
+    def arms(self, tree: dict[str, Any], base: Settings, given: Settings) -> tuple[Arm, ...]:
+        listed, grid = tree.get("arms") or {}, tree.get("grid") or {}
+        if not isinstance(listed, Mapping):
+            raise self.refuse(self.lines["arms"], "arms takes one `name: {settings}` line an arm.")
+        if not isinstance(grid, Mapping) or not all(
+            isinstance(v, list) and v for v in grid.values()
+        ):
+            raise self.refuse(self.lines["grid"], "grid takes lines such as `model.depth: [2, 8]`.")
+        count = max(1, len(listed)) * math.prod(map(len, grid.values()))
+        if not 2 <= count <= MAX_ARMS:
+            raise InputError(
+                f"A study needs 2 to {MAX_ARMS} arms, under arms or grid. This one has {count:,}."
+            )
+        arms: list[Arm] = []
+        points = itertools.product(*grid.values())
+        for (name, node), levels in itertools.product(listed.items() or [("", {})], points):
+            line = getattr(listed, "lines", {}).get(name, self.lines.get("grid"))
+            point = dict(zip(grid, levels, strict=True))
+            factors = self.flat(point, None, getattr(grid, "lines", {}))
+            own = self.flat(node, line)
+            if twice := own.keys() & factors.keys():
+                raise self.refuse(line, f"{min(twice)} is set by both this arm and the grid.")
+            own |= factors
+            if varied := own.keys() & given.keys():
+                raise InputError(
+                    f"The study varies {min(varied)}, so it cannot be set for all arms."
+                )
+            label = ", ".join(
+                filter(None, [name.strip(), *itertools.starmap(_label, factors.items())])
+            )
+            if not label or len(label) > 100 or not label.isprintable():
+                raise self.refuse(line, "an arm needs a name of 1 to 100 printable characters.")
+            if label in [arm.name for arm in arms]:
+                raise self.refuse(line, f"two arms are named {label}.")
+            factors = ({"arm": name} if name else {}) | factors
+            arms.append(
+                Arm(label, factors, self.config(label, base, own, line), frozenset(base | own))
+            )
+        return tuple(arms)
+
+    def config(self, name: str, base: Settings, own: Settings, line: int | None) -> Config:
+        if shared := [
+            key for key in own if key == "seed" or key.startswith(("runtime.", "plugins."))
+        ]:
+            raise self.refuse(line, f"all arms share {shared[0]}. Move it under base.")
+        chosen = settings.layered(base, own)
+        try:
+            preset = architecture(chosen.get("model.name", settings.DEFAULT_MODEL))
+            return settings.validate(preset | chosen | {"model.name": preset["model.name"]})
+        except InputError as error:
+            raise self.refuse(line, f"in the arm {name}: {error}") from None
+
+    def contrasts(self, options: Options, arms: tuple[Arm, ...]) -> tuple[tuple[int, int], ...]:
+        later = range(1, len(arms))
+        if not isinstance(options.contrasts, Within):
+            if options.contrasts == "all":
+                return tuple((i, j) for i in later for j in range(i))
+            return tuple((i, 0 if options.contrasts == "first" else i - 1) for i in later)
+        factor = options.contrasts.within.lower()
+        factor = "model.name" if factor == "model" else factor
+        line = self.lines.get("contrasts")
+        if factor not in arms[0].factors:
+            raise self.refuse(
+                line, f"{factor} is not a factor. {suggestion(factor, arms[0].factors)}"
+            )
+        levels = [arm.factors[factor] for arm in arms]
+        pairs = tuple((i, levels.index(levels[i])) for i in later if levels.index(levels[i]) < i)
+        if not pairs:
+            raise self.refuse(
+                line, f"no two arms share a value of {factor}, so none can be compared."
+            )
+        return pairs
+
+
+def _label(key: str, value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool | None) else str(value)
+    return text if key == "model.name" else f"{key.split('.')[-1]}={text}"

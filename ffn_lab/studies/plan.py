@@ -1,0 +1,132 @@
+"""A study's plan, as study.json stores it, and the trials that follow from it."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from ffn_lab import settings
+from ffn_lab.config import Config
+from ffn_lab.records import Record, RunFolder, StudyFolder
+from ffn_lab.studies import tuning
+from ffn_lab.studies.tuning import Point
+
+
+class ArmPlan(BaseModel):
+    name: str
+    folder: str
+    factors: dict[str, Any]
+    config: Config
+    learning_rates: list[float]
+    weight_decays: list[float]
+    params: int
+    params_by_part: dict[str, int]
+    flops_per_example: int | None
+    guessing_loss: float  # Of a model that knows only how common each class is.
+    trial_seconds: float  # Estimates.
+    setup_seconds: float
+
+
+class Plan(BaseModel):
+    name: str
+    question: str
+    definition: dict[str, Any]
+    command: list[str]
+    dataset: str
+    metric: str
+    split: str
+    margin: float
+    budget: tuple[str, int] | None
+    contrasts: list[tuple[int, int]]
+    seeds: int
+    first_seeds: int  # How many were planned before any result was seen.
+    arms: list[ArmPlan]
+
+    @property
+    def tuning_split(self) -> str:
+        return "train" if self.split == "train" else "validation"
+
+    def estimated_seconds(self, jobs: int) -> float:
+        """Allowing one more point for each search, since most are widened once."""
+        work = [
+            arm.setup_seconds
+            + arm.trial_seconds * (self.seeds + first_points(arm) + bool(first_points(arm)))
+            for arm in self.arms
+        ]
+        return sum(work) / jobs + max(
+            arm.setup_seconds + arm.trial_seconds / 2 for arm in self.arms
+        )
+
+
+def first_points(arm: ArmPlan) -> int:
+    count = len(arm.learning_rates) * len(arm.weight_decays)
+    return count if count > 1 else 0
+
+
+@dataclass(frozen=True)
+class Trial:
+    arm: ArmPlan
+    folder: RunFolder
+    seed: int
+    point: Point
+
+    @property
+    def config(self) -> Config:
+        rate, decay = self.point
+        values = {"seed": self.seed, "train.learning_rate": rate, "train.weight_decay": decay}
+        return settings.replace(self.arm.config, values)
+
+    @functools.cached_property
+    def summary(self) -> Record:
+        return self.folder.summary() or {"status": "missing"}
+
+    @property
+    def status(self) -> str:
+        return str(self.summary["status"])
+
+    def value(self, split: str, metric: str) -> float | None:
+        return self.summary[split][metric] if self.status == "finished" else None
+
+
+@dataclass(frozen=True)
+class ArmTrials:
+    """An arm's trials as the disk has them now. Its seeds follow once its search has ended."""
+
+    searched: list[Trial]
+    seeds: list[Trial]
+    outcome: tuning.Outcome
+
+    @property
+    def pending(self) -> list[Trial]:
+        return [t for t in (*self.searched, *self.seeds) if t.status in ("missing", "interrupted")]
+
+
+def trials_of(plan: Plan, arm: ArmPlan, folder: StudyFolder) -> ArmTrials:
+    @functools.cache
+    def searched(point: Point) -> Trial:
+        name = f"tune_lr{point[0]:g}" + (f"_wd{point[1]:g}" if len(arm.weight_decays) > 1 else "")
+        return Trial(arm, folder.trial(f"{arm.folder}/{name}"), _seed(tuning.SEED_OFFSET), point)
+
+    def _seed(offset: int) -> int:
+        return (arm.config.seed + offset) % 2**31
+
+    def score(point: Point) -> tuning.Score | None:
+        trial = searched(point)
+        if trial.status != "finished":
+            return tuning.Score(None) if trial.status in ("diverged", "failed") else None
+        scores = trial.summary[plan.tuning_split]
+        loss = math.inf if scores["loss"] is None else scores["loss"]
+        merit = (scores["accuracy"], -loss) if plan.metric == "accuracy" else (-loss,)
+        # With noisy labels nothing need beat guessing on validation, so the fit counts too.
+        lowest = min(loss, trial.summary["train"]["loss"] or 0.0)
+        return tuning.Score(merit, learned=lowest < 0.97 * arm.guessing_loss)
+
+    outcome = tuning.search(arm.learning_rates, arm.weight_decays, score)
+    seeds = [
+        Trial(arm, folder.trial(f"{arm.folder}/seed_{_seed(n)}"), _seed(n), outcome.best)
+        for n in range(plan.seeds)
+        if outcome.best
+    ]
+    return ArmTrials([searched(point) for point in outcome.points], seeds, outcome)

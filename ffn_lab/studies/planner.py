@@ -1,0 +1,73 @@
+"""The part of planning that needs the data and the models. It runs in a worker process."""
+
+import os
+from typing import Any
+
+import numpy as np
+import psutil
+import tensorflow as tf
+from scipy import stats
+
+from ffn_lab import settings
+from ffn_lab.config import Config, RuntimeConfig
+from ffn_lab.errors import InputError
+from ffn_lab.records import Record
+from ffn_lab.studies import budget, estimate
+from ffn_lab.training import cluster
+from ffn_lab.workflows.train import Session
+
+MAX_DEFAULT_JOBS = 8
+_BYTES_A_JOB = 3 * 2**30
+
+
+def machine(runtime: RuntimeConfig, jobs: int | None) -> Record:
+    """How many trials run side by side, with how many threads, on how many GPUs."""
+    gpus = 0 if runtime.device == "cpu" else len(tf.config.list_physical_devices("GPU"))
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    if gpus:
+        default = gpus // (runtime.replicas or 1)
+    else:
+        by_memory = psutil.virtual_memory().total // _BYTES_A_JOB
+        default = min(cores // (runtime.threads or 1), by_memory, MAX_DEFAULT_JOBS)
+    jobs = jobs or max(1, default)
+    return {"jobs": jobs, "gpus": gpus, "threads": runtime.threads or max(1, cores // jobs)}
+
+
+def plan_arms(
+    configs: dict[str, Config],
+    wanted: tuple[str, int | None] | None,
+    jobs: int | None,
+    offline: bool,
+) -> Record:
+    """Each arm's final settings, its size and the time that a trial should take."""
+    runtime = next(iter(configs.values())).runtime
+    resources = machine(runtime, jobs)
+    shared = {"runtime.threads": resources["threads"], "runtime.replicas": runtime.replicas or 1}
+    configs = {name: settings.replace(config, shared) for name, config in configs.items()}
+    session = Session(cluster.start(next(iter(configs.values())).runtime), offline)
+    amount = None
+    if wanted:
+        arms = {name: (c.model, session.dataset(c.data)[0].spec) for name, c in configs.items()}
+        models, amount = budget.match(arms, *wanted)
+        configs = {
+            name: c.model_copy(update={"model": models[name]}) for name, c in configs.items()
+        }
+    speed = estimate.Speed.measure()
+    planned: list[dict[str, Any]] = []
+    for name, config in configs.items():
+        try:
+            run = session.prepare(config)
+        except InputError as error:
+            raise InputError(f"In the arm {name}: {error}") from None
+        planned.append(
+            {
+                "config": run.config.model_dump(mode="json"),
+                "dataset": run.data.spec.name,
+                "guessing_loss": float(stats.entropy(np.bincount(run.data.train.labels))),
+                **run.cost.totals(),
+                **speed.of(run),
+            }
+        )
+    return resources | {"arms": planned, "amount": amount, "device": session.cluster.device_name}
