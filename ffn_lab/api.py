@@ -18,7 +18,7 @@ from ffn_lab.errors import InputError
 from ffn_lab.records import Record, RunFolder, StudyFolder
 from ffn_lab.requests import PathLike
 
-__all__ = ["ablate", "compare", "describe", "evaluate", "report", "train"]
+__all__ = ["ablate", "compare", "describe", "evaluate", "inspect", "report", "train"]
 
 Changes = Mapping[str, Any] | None
 
@@ -70,6 +70,21 @@ def evaluate(
     return result
 
 
+def inspect(
+    run: PathLike,
+    settings: Changes = None,
+    *,
+    split: str = "validation",
+    plugins: Sequence[PathLike] = (),
+    offline: bool = False,
+) -> Record:
+    """Write inspect.html and inspect.json into a run's folder: what each of its blocks does."""
+    split = requests.split_name(split)
+    folder, chosen = _saved_run(run, settings, plugins)
+    result: Record = _load("workflows.inspect", plugins).inspect(folder, chosen, split, offline)
+    return result
+
+
 def describe(
     model: str | None = None,
     settings: Changes = None,
@@ -117,8 +132,12 @@ def report(folder: PathLike, *, split: str | None = None) -> Record:
     from ffn_lab.studies import study
 
     if Path(folder, StudyFolder.MARKER).expanduser().exists():
-        return study.report(StudyFolder.existing(folder), split and requests.split_name(split))
-    return run_report.write(RunFolder.existing(folder))
+        stored = StudyFolder.existing(folder)
+        with stored.writing():
+            return study.report(stored, split and requests.split_name(split))
+    run = RunFolder.existing(folder)
+    with run.writing():
+        return run_report.write(run)
 
 
 def _load(module: str, plugins: Sequence[PathLike]) -> Any:

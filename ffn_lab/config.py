@@ -157,6 +157,13 @@ class TrainConfig(Section):
         return self.batch_size * self.accumulate
 
 
+class ProbesConfig(Section):
+    enabled: bool = True
+    count: Annotated[Size, Field(le=100)] = 4
+    examples: Annotated[Size, Field(ge=2, le=10_000)] = 128
+    images: bool = True
+
+
 class RuntimeConfig(Section):
     device: Annotated[Literal["auto", "cpu", "gpu"], Word] = "auto"
     replicas: Annotated[Annotated[Size, Field(le=64)] | None, Number] = None
@@ -169,6 +176,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
+    probes: ProbesConfig = ProbesConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     # File name → SHA-256. A record only: nothing stored ever causes an import.
     plugins: dict[str, str] = {}

@@ -121,14 +121,20 @@ class Folder:
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
         try:
+            with self.writing(f"Make room, then go on with --resume --workdir={self.path}"):
+                yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def writing(self, remedy: str = "Make room, and try again.") -> Iterator[None]:
+        try:
             yield
         except OSError as error:
             raise RunError(
-                f"Cannot write to {self.path}: {error.strerror or error}. What was saved before "
-                f"is whole. Make room, then go on with --resume --workdir={self.path}"
+                f"Cannot write to {self.path}: {error.strerror or error}. "
+                f"What was saved before is whole. {remedy}"
             ) from error
-        finally:
-            lock.release()
 
 
 _OUR_NAMES = (

@@ -28,6 +28,8 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
             continue  # A heading with nothing under it.
         if key == "model" and isinstance(value, str):
             key = "model.name"
+        if isinstance(value, Path):
+            value = str(value)
         is_leaf = not isinstance(value, Mapping) or _split(key)[0] != key
         flat = joined(flat, {key: value} if is_leaf else flatten(value, key + "."))
     return flat

@@ -75,6 +75,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(Mapping, _Dumper.represent_dict)
 
 
 class _Reader:

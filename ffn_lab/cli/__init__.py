@@ -17,6 +17,7 @@ COMMANDS = {
     "compare": "plain against residual against mixer, or --models=a,b",
     "ablate": "a study from configs/studies/, or a YAML file",
     "report": "the report of a run or a study, again, from its files",
+    "inspect": "what each block of a run does",
     "evaluate": "score a saved run",
 }
 

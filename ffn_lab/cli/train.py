@@ -27,6 +27,8 @@ def run(options: SimpleNamespace) -> Record:
         offline=options.offline,
     )
     test = summary["test"]
+    if "diagnosis" in summary:
+        print(summary["diagnosis"])
     print(
         f"Test accuracy {test['accuracy']:.2%}, loss {test['loss']:.4f}, on {test['examples']:,} "
         f"examples of {summary['dataset']} (step {summary['best_step']:,}, the best on validation "

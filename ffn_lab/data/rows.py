@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import psutil
 import tensorflow as tf
+from scipy import stats
 
 from ffn_lab.spec import DataSpec
 
@@ -93,6 +94,11 @@ class Dataset:
     train: Split
     validation: Split
     test: Split
+
+    @property
+    def learned_loss(self) -> float:
+        """A loss below this is clearly better than guessing from how common each class is."""
+        return 0.9 * float(stats.entropy(np.bincount(self.train.labels)))
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,8 @@ def _feedforward(model: ModelConfig) -> keras.Layer | None:
             "name": "feedforward",
         }
         cls = GatedFeedForward if model.block in registry.GATED else FeedForward
-        return cls(**arguments | model.block_args)
+        arguments.update(model.block_args)
+        return cls(**arguments)
     if model.block not in registry.USER_BLOCKS:
         hint = suggestion(model.block, [*registry.BUILT_IN, *registry.USER_BLOCKS])
         raise InputError(

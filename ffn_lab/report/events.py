@@ -3,10 +3,13 @@
 Each event is appended as it comes, so a file's size marks a point in the run to cut back to.
 """
 
+import io
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -25,6 +28,17 @@ class EventLog:
     def text(self, tag: str, markdown: str, step: int = 0) -> None:
         tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[markdown.encode()])
         self.write([Value(tag=tag, tensor=tensor, metadata=metadata("text"))], step)
+
+    def histogram(self, tag: str, counts: np.ndarray, edges: np.ndarray, step: int) -> None:
+        histogram = summary_pb2.HistogramProto(
+            min=edges[0], max=edges[-1], num=counts.sum(), bucket_limit=edges[1:], bucket=counts
+        )
+        self.write([Value(tag=tag, histo=histogram)], step)
+
+    def image(self, tag: str, png: bytes, step: int) -> None:
+        width, height = Image.open(io.BytesIO(png)).size
+        image = {"width": width, "height": height, "colorspace": 3, "encoded_image_string": png}
+        self.write([Value(tag=tag, image=image)], step)
 
     def write(self, values: list[summary_pb2.Summary.Value], step: int = 0) -> None:
         now = time.time()

@@ -9,6 +9,7 @@ import matplotlib
 import matplotlib.ticker
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 INK, MUTED = "#1f2430", "#8a909c"
 GOOD, BAD, NEUTRAL = "#14805e", "#c4461c", "#2f6fba"
@@ -57,6 +58,23 @@ def colour(index: int) -> str:
 def dashes(index: int) -> Any:
     """Tells lines apart once the colours repeat."""
     return ("-", "--", ":", "-.")[index // len(_PALETTE) % 4]
+
+
+def marker(index: int) -> str:
+    return "os^D"[index // len(_PALETTE) % 4]
+
+
+def line(index: int) -> dict[str, Any]:
+    return {"color": colour(index), "linestyle": dashes(index), "marker": marker(index)}
+
+
+def legend(figure: Figure, names: list[str]) -> None:
+    handles = [Line2D([], [], **line(index)) for index in range(len(names))]
+    figure.legend(handles, names, loc="outside upper center", ncols=legend_columns(names))
+
+
+def legend_columns(names: list[str]) -> int:
+    return max(1, min(len(names), 120 // (max(map(len, names)) + 9)))
 
 
 def log_axis(axis: Any) -> None:

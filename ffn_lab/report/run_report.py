@@ -5,7 +5,7 @@ import shlex
 from ffn_lab import yaml_text
 from ffn_lab.console import say
 from ffn_lab.records import Record, RunFolder
-from ffn_lab.report import figures, pages
+from ffn_lab.report import figures, pages, profiles
 
 
 def write(folder: RunFolder) -> Record:
@@ -44,7 +44,9 @@ def write(folder: RunFolder) -> Record:
         "run.html",
         title=str(folder.path),
         headline=headline,
-        notes=[summary["message"]] if "message" in summary else [],
+        notes=[summary[key] for key in ("message", "diagnosis") if key in summary],
+        depth=profiles.draw_all(profiles.over_training(folder.lines("probes"))),
+        kinds=profiles.KINDS,
         facts=(["", ""], facts),
         curves=curves(folder.lines("metrics")),
         command=shlex.join([*command, *(f"--plugin={name}" for name in config.plugins)]),

@@ -1,10 +1,7 @@
 """The figures of a study's report."""
 
-from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from ffn_lab.records import Record
 from ffn_lab.report import figures, study_text
@@ -77,7 +74,7 @@ def by_factor(results: Record) -> bytes | None:
     axes.set_xticks(levels, [f"{level:g}" for level in levels])
     axes.set(xlabel=factor, ylabel=_label(results, results["split"]))
     if len(lines) > 1:
-        legend(figure, list(lines))
+        figures.legend(figure, list(lines))
     return figures.png(figure)
 
 
@@ -105,7 +102,7 @@ def curves(results: Record) -> bytes:
         if len(floor) > 1 and (spread := np.nanmax(floor) - np.nanmin(floor)) > 0:
             axes.set_ylim(np.nanmin(floor) - spread / 20, np.nanmax(floor) + spread / 20)
         axes.set(xlabel="step", title=_label(results, split))
-    legend(figure, [arm["name"] for arm in results["arms"]])
+    figures.legend(figure, [arm["name"] for arm in results["arms"]])
     return figures.png(figure)
 
 
@@ -125,13 +122,15 @@ def costs(results: Record) -> bytes:
                 axes.plot(
                     [arm[key]] * 2, _scale(results) * numbers(arm["interval"]), color=colour(index)
                 )
-            axes.plot(arm[key], _scale(results) * arm["mean"], _marker(index), color=colour(index))
+            axes.plot(
+                arm[key], _scale(results) * arm["mean"], figures.marker(index), color=colour(index)
+            )
         if sizes := [arm[key] for _, arm in known]:
             axes.set_xlim(min(sizes) / 1.4, max(sizes) * 1.4)
             figures.log_axis(axes.xaxis)
         axes.set_xlabel(label)
     panels[0].set_ylabel(_label(results, results["split"]))
-    legend(figure, [arm["name"] for arm in results["arms"]])
+    figures.legend(figure, [arm["name"] for arm in results["arms"]])
     return figures.png(figure)
 
 
@@ -148,7 +147,12 @@ def sensitivity(results: Record) -> bytes | None:
             _scale(results) * numbers([t["value"] for t in trials]),
         )
         axes.plot(
-            x, y, marker=_marker(index), markersize=4, color=colour(index), linestyle=dashes(index)
+            x,
+            y,
+            marker=figures.marker(index),
+            markersize=4,
+            color=colour(index),
+            linestyle=dashes(index),
         )
         chosen = x == arm["learning_rate"]
         axes.plot(x[chosen], y[chosen], "o", markersize=11, fillstyle="none", color=colour(index))
@@ -160,33 +164,13 @@ def sensitivity(results: Record) -> bytes | None:
     axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
     split = "train" if results["split"] == "train" else "validation"
     axes.set(xlabel="learning rate", ylabel=_label(results, split))
-    legend(figure, [arm["name"] for arm in results["arms"]])
+    figures.legend(figure, [arm["name"] for arm in results["arms"]])
     return figures.png(figure)
-
-
-def legend(figure: Figure, names: list[str]) -> None:
-    handles = [
-        Line2D([], [], color=colour(i), linestyle=dashes(i), marker=_marker(i))
-        for i in range(len(names))
-    ]
-    shown: Any = figure.legend(
-        handles, ["x" * len(n) for n in names], loc="outside upper center", ncols=_columns(names)
-    )
-    for text, name in zip(shown.get_texts(), names, strict=True):
-        text.set_text(name)  # Set afterwards, since a label that starts with _ would be hidden.
-
-
-def _columns(names: list[str]) -> int:
-    return max(1, min(len(names), 120 // (max(map(len, names)) + 9)))
 
 
 def _height(results: Record, plot: float) -> float:
     names = [arm["name"] for arm in results["arms"]]
-    return plot + 0.2 * (len(names) // _columns(names))
-
-
-def _marker(index: int) -> str:
-    return "os^D"[index // 8 % 4]
+    return plot + 0.2 * (len(names) // figures.legend_columns(names))
 
 
 def _scale(results: Record) -> int:

@@ -5,7 +5,7 @@ import shlex
 from ffn_lab import records
 from ffn_lab.console import say, show_table
 from ffn_lab.records import Record, StudyFolder
-from ffn_lab.report import pages, study_board, study_figures, study_text, tables
+from ffn_lab.report import pages, profiles, study_board, study_figures, study_text, tables
 
 _FIGURES = {
     "differences": study_figures.differences,
@@ -24,7 +24,8 @@ def write(folder: StudyFolder, results: Record) -> None:
     records.write_text(path / "results.md", "\n".join(tables.markdown(*table) for table in both))
     records.write_text(path / "results.tex", "\n".join(tables.latex(*table) for table in both))
     figures = {name: draw(results) for name, draw in _FIGURES.items()}
-    for name, png in figures.items():
+    depth = profiles.draw_all({arm["name"]: arm["profile"] for arm in results["arms"]})
+    for name, png in (figures | {f"depth_{kind}": png for kind, png in depth.items()}).items():
         if png:
             records.write_bytes(path / "figures" / f"{name}.png", png)
     pages.write(
@@ -34,6 +35,8 @@ def write(folder: StudyFolder, results: Record) -> None:
         results=results,
         figures=figures,
         text=study_text,
+        depth=depth,
+        kinds=profiles.KINDS,
     )
     study_board.write(path / "tensorboard", results)
 

@@ -141,6 +141,8 @@ def cautions(results: Record) -> list[str]:
         if lost or not arm["trials"]:
             missing = ", ".join(lost) or "a finished search"
             notes.append(f"{arm['name']} has no verdict, for want of {missing}.")
+        if told := [trial["message"] for trial in arm["trials"] if trial["message"]]:
+            notes.append(f"{arm['name']}, in {len(told)} seed(s): {told[0]}")
         if failed := sum(trial["status"] == "failed" for trial in arm["search"]):
             notes.append(
                 f"{failed} trial(s) failed in the search for the best rate of {arm['name']}."

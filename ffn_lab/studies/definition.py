@@ -19,6 +19,8 @@ MAX_ARMS = 100
 MAX_SEEDS = 1000
 MAX_TRIALS = 2000
 DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01}
+# The report shows each arm's last profile, and a study has too many trials to look at pictures of.
+_TRIAL_DEFAULTS = {"probes.count": 1, "probes.images": False}
 _BUDGET = re.compile(r"(params|flops)(?:\s*:\s*(\d+\.?\d*(?:e\d+)?)\s*([kmgb]?))?")
 
 
@@ -175,7 +177,7 @@ class _Reader:
             )
         arms: list[Arm] = []
         points = itertools.product(*grid.values())
-        for (name, node), levels in itertools.product(listed.items() or [("", {})], points):
+        for (name, node), levels in itertools.product(listed.items() or [("", None)], points):
             line = getattr(listed, "lines", {}).get(name, self.lines.get("grid"))
             point = dict(zip(grid, levels, strict=True))
             factors = self.flat(point, None, getattr(grid, "lines", {}))
@@ -208,7 +210,9 @@ class _Reader:
         chosen = settings.layered(base, own)
         try:
             preset = architecture(chosen.get("model.name", settings.DEFAULT_MODEL))
-            return settings.validate(preset | chosen | {"model.name": preset["model.name"]})
+            return settings.validate(
+                _TRIAL_DEFAULTS | preset | chosen | {"model.name": preset["model.name"]}
+            )
         except InputError as error:
             raise self.refuse(line, f"in the arm {name}: {error}") from None
 

@@ -24,7 +24,6 @@ class ArmPlan(BaseModel):
     params: int
     params_by_part: dict[str, int]
     flops_per_example: int | None
-    guessing_loss: float  # Of a model that knows only how common each class is.
     trial_seconds: float  # Estimates.
     setup_seconds: float
 
@@ -71,11 +70,14 @@ class Trial:
     folder: RunFolder
     seed: int
     point: Point
+    is_search: bool = False
 
     @property
     def config(self) -> Config:
         rate, decay = self.point
         values = {"seed": self.seed, "train.learning_rate": rate, "train.weight_decay": decay}
+        if self.is_search:
+            values["probes.enabled"] = False
         return settings.replace(self.arm.config, values)
 
     @functools.cached_property
@@ -107,7 +109,13 @@ def trials_of(plan: Plan, arm: ArmPlan, folder: StudyFolder) -> ArmTrials:
     @functools.cache
     def searched(point: Point) -> Trial:
         name = f"tune_lr{point[0]:g}" + (f"_wd{point[1]:g}" if len(arm.weight_decays) > 1 else "")
-        return Trial(arm, folder.trial(f"{arm.folder}/{name}"), _seed(tuning.SEED_OFFSET), point)
+        return Trial(
+            arm,
+            folder.trial(f"{arm.folder}/{name}"),
+            _seed(tuning.SEED_OFFSET),
+            point,
+            is_search=True,
+        )
 
     def _seed(offset: int) -> int:
         return (arm.config.seed + offset) % 2**31
@@ -119,9 +127,7 @@ def trials_of(plan: Plan, arm: ArmPlan, folder: StudyFolder) -> ArmTrials:
         scores = trial.summary[plan.tuning_split]
         loss = math.inf if scores["loss"] is None else scores["loss"]
         merit = (scores["accuracy"], -loss) if plan.metric == "accuracy" else (-loss,)
-        # With noisy labels nothing need beat guessing on validation, so the fit counts too.
-        lowest = min(loss, trial.summary["train"]["loss"] or 0.0)
-        return tuning.Score(merit, learned=lowest < 0.97 * arm.guessing_loss)
+        return tuning.Score(merit, learned="diagnosis" not in trial.summary)
 
     outcome = tuning.search(arm.learning_rates, arm.weight_decays, score)
     seeds = [

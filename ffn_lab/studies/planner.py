@@ -3,10 +3,8 @@
 import os
 from typing import Any
 
-import numpy as np
 import psutil
 import tensorflow as tf
-from scipy import stats
 
 from ffn_lab import settings
 from ffn_lab.config import Config, RuntimeConfig
@@ -65,7 +63,6 @@ def plan_arms(
             {
                 "config": run.config.model_dump(mode="json"),
                 "dataset": run.data.spec.name,
-                "guessing_loss": float(stats.entropy(np.bincount(run.data.train.labels))),
                 **run.cost.totals(),
                 **speed.of(run),
             }

@@ -9,6 +9,7 @@ import numpy as np
 
 from ffn_lab import records, settings, stats
 from ffn_lab.records import Record, StudyFolder
+from ffn_lab.report import profiles
 from ffn_lab.studies.plan import ArmPlan, ArmTrials, Plan, Trial, trials_of
 
 _LAST_SHARE = 0.2  # An arm that gains more than the margin in this much of training is marked.
@@ -63,6 +64,7 @@ def _arm(plan: Plan, arm: ArmPlan, trials: ArmTrials, split: str) -> Record:
         "trials": [_trial(trial, split, plan.metric) for trial in trials.seeds],
         "search": [_trial(trial, plan.tuning_split, plan.metric) for trial in trials.searched],
         "curves": curves,
+        "profile": _profile(finished),
     }
 
 
@@ -73,7 +75,7 @@ def _trial(trial: Trial, split: str, metric: str) -> Record:
         "learning_rate": trial.point[0],
         "weight_decay": trial.point[1],
         "status": trial.status,
-        "message": trial.summary.get("message"),
+        "message": trial.summary.get("message") or trial.summary.get("diagnosis"),
         "value": trial.value(split, metric),
     }
 
@@ -83,6 +85,20 @@ def _curves(trials: list[Trial], split: str, metric: str) -> Record:
     logs = [[m for m in trial.folder.lines("metrics") if m["split"] == split] for trial in trials]
     steps = [line["step"] for line in logs[0]] if logs else []
     return {"steps": steps, "values": [[line[metric] for line in log] for log in logs]}
+
+
+def _profile(trials: list[Trial]) -> list[Record]:
+    """Each block's measures at the end of training: the median over seeds."""
+    last = [lines[-1]["blocks"] for trial in trials if (lines := trial.folder.lines("probes"))]
+    return [
+        {key: _median([block[key] for block in seeds]) for key in profiles.MEASURES}
+        | {"block": seeds[0]["block"], "kind": seeds[0]["kind"]}
+        for seeds in zip(*last, strict=True)
+    ]
+
+
+def _median(values: list[Any]) -> float | None:
+    return None if None in values else float(np.median(values))
 
 
 def _still_improving(plan: Plan, curves: Record) -> bool:

@@ -1,6 +1,7 @@
 """The search for an arm's learning rate and weight decay: one grid and one rule for all arms."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -59,4 +60,12 @@ def search(
             axis = grid[i]
             ratio = (axis[-1] / axis[0]) ** (1 / (len(axis) - 1))
             beyond = axis[0] / ratio if aim[i] == axis[0] else axis[-1] * ratio
-            grid[i] = sorted([*axis, float(f"{beyond:.{1 if ratio > 2.5 else 6}g}")])
+            grid[i] = sorted([*axis, _tidy(beyond, ratio)])
+
+
+def _tidy(value: float, ratio: float) -> float:
+    """A grid in steps of about three goes on as 0.01, 0.03, 0.1."""
+    if 2.9 < ratio < 3.4:
+        exponent, half = divmod(round(2 * math.log10(value)), 2)
+        return float(f"{3 if half else 1}e{exponent}")
+    return float(f"{value:.6g}")

@@ -1,9 +1,10 @@
 """The outer loop: train, log, validate, save, until the last step or a reason to stop."""
 
+import bisect
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +18,7 @@ from ffn_lab.records import RunFolder
 from ffn_lab.training import batches, checkpoints
 from ffn_lab.training.checkpoints import Checkpoint, Position
 from ffn_lab.training.logs import Logs
+from ffn_lab.training.monitor import Monitor, probe_steps
 from ffn_lab.training.signals import StopRequest
 from ffn_lab.training.trainer import StepLog, Trainer
 
@@ -38,11 +40,17 @@ def steps_a_call(config: Config, data: Dataset, cost: Cost, kind: str) -> int:
     return max(1, int(min(_MAX_STEPS_A_CALL, by_work, by_size)))
 
 
-def plan_calls(start: int, stop: int, longest: int, intervals: list[int]) -> list[range]:
-    """Ranges of steps that end at every multiple of an interval, and exactly at `stop`."""
-    calls = []
+def plan_calls(
+    start: int, stop: int, longest: int, intervals: list[int], alone: Collection[int] = ()
+) -> list[range]:
+    """Ranges of steps that end at every multiple of an interval, and exactly at `stop`.
+
+    Each step in `alone`, counted from 1, gets a call to itself.
+    """
+    calls, marks = [], sorted({stop, *alone, *(step - 1 for step in alone)})
     while start < stop:
-        end = min(stop, start + longest, *((start // every + 1) * every for every in intervals))
+        mark = marks[bisect.bisect_right(marks, start)]
+        end = min(mark, start + longest, *((start // every + 1) * every for every in intervals))
         calls.append(range(start, end))
         start = end
     return calls
@@ -55,6 +63,7 @@ class Loop:
     data: Dataset
     cost: Cost
     folder: RunFolder
+    monitor: Monitor | None  # The chief's, when probes are on.
     position: Position = field(default_factory=Position)
     best_weights: list[np.ndarray] = field(default_factory=list)
     on_progress: Callable[[int], None] | None = None
@@ -81,16 +90,21 @@ class Loop:
             self._logs.describe(self.config, self.cost)
         intervals = [self._log_every, self._evaluate_every, train.checkpoint_every]
         longest = steps_a_call(self.config, self.data, self.cost, cluster.kind)
-        calls = plan_calls(position.step, self._steps, longest, intervals)
+        probed = probe_steps(self.config)
+        calls = plan_calls(position.step, self._steps, longest, intervals, probed)
         feed = batches.training_batches(self.data.train, self.config, cluster, calls)
         with Bar(self._steps) as bar:
             for steps in calls:
+                monitor = self.monitor if steps.stop in probed else None
+                before = self.trainer.state.weights() if monitor else None
                 started = time.monotonic()
                 batch, rates = next(feed)
                 log = self.trainer.train(batch, rates, train.weight_decay, stop.signal_number)
                 seconds = time.monotonic() - started
                 position.training_seconds += seconds
                 self._record(steps, log, float(rates[-1]), seconds)
+                if monitor:
+                    monitor.probe(position.step, self.trainer.state.weights(), before)
                 if self.on_progress:
                     self.on_progress(position.step)
                 else:
@@ -172,10 +186,11 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def _diverged(self, cause: str) -> DivergedError:
-        return DivergedError(
-            f"The run diverged at step {self.position.step:,}: {cause}. "
-            f"Try --set train.learning_rate={self.config.train.learning_rate / 10:.2g}."
-        )
+        advice = f"Try --set train.learning_rate={self.config.train.learning_rate / 10:.2g}."
+        if self.monitor:
+            self.monitor.probe(self.position.step, self.trainer.state.weights(), None)
+            advice = self.monitor.diagnosis() or advice
+        return DivergedError(f"The run diverged at step {self.position.step:,}: {cause}. {advice}")
 
     def _figures(self, log: StepLog) -> str:
         step = self.position.step

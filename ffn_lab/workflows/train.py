@@ -25,11 +25,12 @@ from ffn_lab.spec import dimensions
 from ffn_lab.training import batches, checkpoints, signals, state
 from ffn_lab.training.cluster import Cluster, start
 from ffn_lab.training.loop import Loop
+from ffn_lab.training.monitor import Monitor
 from ffn_lab.training.trainer import Trainer
 from ffn_lab.workflows import prepare
 
 # Settings that are values to the compiled step, or that it never sees.
-_NOT_COMPILED = ("seed", "train.learning_rate", "train.weight_decay")
+_NOT_COMPILED = ("seed", "train.learning_rate", "train.weight_decay", "probes.")
 _TRAINING_EXAMPLES_SCORED = 5000
 
 
@@ -68,7 +69,11 @@ class Session:
 
     def trainer(self, run: Prepared) -> Trainer:
         """A trainer that has taken a trial step: it is compiled, and the model fits and runs."""
-        key = {k: v for k, v in settings.as_settings(run.config).items() if k not in _NOT_COMPILED}
+        key = {
+            k: v
+            for k, v in settings.as_settings(run.config).items()
+            if not k.startswith(_NOT_COMPILED)
+        }
         if self._trainer is None or self._trainer[0] != key:
             self._trainer = None
             trainer = Trainer(run.config, run.data.spec, self.cluster)
@@ -109,7 +114,9 @@ def execute(
     trainer = session.trainer(run)
     core = builder.build_core(config.model, run.data.spec, seed=config.seed)
     trainer.state.reset(core)
-    loop = Loop(trainer, config, run.data, run.cost, folder, on_progress=on_progress)
+    is_probed = config.probes.enabled and cluster.is_chief
+    monitor = Monitor(core, config, run.data, run.cost, folder) if is_probed else None
+    loop = Loop(trainer, config, run.data, run.cost, folder, monitor, on_progress=on_progress)
     with contextlib.ExitStack() as stack:
         if resume:
             if cluster.is_chief:
@@ -199,7 +206,12 @@ def _finish(loop: Loop, core: keras.Model) -> Record:
             builder.with_preprocessor(core, loop.config, data.spec).save(partial)
     batch = splits.sample(data.validation, loop.config.train.batch_size)
     latency = min(timeit.repeat(lambda: trainer.evaluate(batch), number=1, repeat=5))
-    return {"status": "finished", "train": fit, "test": test, "latency_ms": 1000 * latency}
+    outcome = {"status": "finished", "train": fit, "test": test, "latency_ms": 1000 * latency}
+    if not fit["loss"] < data.learned_loss:
+        seen = loop.monitor and loop.monitor.diagnosis()
+        advice = seen or "Try more steps or another learning rate, and check the labels."
+        outcome["diagnosis"] = f"The run has hardly learned more than guessing. {advice}"
+    return outcome
 
 
 def _conclude(loop: Loop, outcome: Record) -> Record:
@@ -217,6 +229,7 @@ def _conclude(loop: Loop, outcome: Record) -> Record:
         "seconds": loop.tick(),
         "training_seconds": loop.position.training_seconds,
         "examples_per_second": loop.examples_per_second,
+        "probe_seconds": loop.monitor.seconds if loop.monitor else 0.0,
         "memory_mb": psutil.Process().memory_info().rss / 1e6,
         "train": None,
         "validation": loop.position.best,

@@ -1,0 +1,42 @@
+"""Write a page on what each block of a saved run does: inspect.html, and inspect.json.
+
+python run.py inspect runs/NAME
+"""
+
+from types import SimpleNamespace
+
+from ffn_lab import api
+from ffn_lab.cli import flags
+from ffn_lab.console import show_table
+from ffn_lab.records import Record
+
+ARGUMENT = "RUN"
+FLAGS = ("split", *flags.DATA, "plugin", "device")
+_COLUMNS = {
+    "probe_accuracy": "{:.1%}",
+    "loss_without": "{:.3f}",
+    "effective_rank": "{:.1f}",
+    "dead_share": "{:.0%}",
+}
+
+
+def run(options: SimpleNamespace) -> Record:
+    result = api.inspect(
+        options.argument,
+        options.settings,
+        split=options.split or "validation",
+        plugins=options.plugin,
+        offline=options.offline,
+    )
+    rows = [
+        [str(block["block"]), block["kind"].replace("_", " ")]
+        + [
+            "n/a" if block[key] is None else form.format(block[key])
+            for key, form in _COLUMNS.items()
+        ]
+        for block in result["blocks"]
+    ]
+    show_table(["block", "kind", *(key.replace("_", " ") for key in _COLUMNS)], rows, left=2)
+    print(f"With every block: loss {result['loss']:.3f}, accuracy {result['accuracy']:.1%}")
+    print(f"Page: {result['page']}")
+    return result

@@ -1,0 +1,112 @@
+"""Each block's health on one batch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ffn_lab.probes import measures
+from ffn_lab.probes.taps import Anatomy, Tap
+
+Histogram = tuple[np.ndarray, np.ndarray]
+_FAR = 30.0  # Where a bounded activation has levelled off.
+
+
+@dataclass(frozen=True)
+class Profile:
+    blocks: list[dict[str, Any]]  # Each has `block`, `kind` and the measures; None where undefined.
+    histograms: list[dict[str, Histogram]]
+
+
+def profile(
+    anatomy: Anatomy, x: np.ndarray, labels: np.ndarray, before: Sequence[np.ndarray] | None = None
+) -> Profile:
+    """`before` holds the trainable weights one step earlier, for the size of the update."""
+    variables = anatomy.core.trainable_variables
+    with tf.GradientTape() as tape:
+        stream = anatomy.stem(x)
+        taps = list(anatomy.taps(stream))
+        logits = anatomy.head(taps[-1].output if taps else stream)
+        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+    gradients = tape.gradient(loss, [v.value for v in variables], unconnected_gradients="zero")
+    place = {id(variable): index for index, variable in enumerate(variables)}
+    blocks, histograms = [], []
+    with np.errstate(all="ignore"):  # A model that has overflowed is measured too.
+        for tap in taps:
+            own = [place[id(variable)] for variable in tap.block.layer.trainable_variables]
+            weights = {index: variables[index].numpy() for index in own}
+            matrices = [i for i in own if weights[i].ndim > 1] or own
+            update = before and measures.ratio(
+                measures.norm(weights[i] - before[i] for i in matrices),
+                measures.norm(weights[i] for i in matrices),
+            )
+            gradient = measures.norm(tf.convert_to_tensor(gradients[i]).numpy() for i in own)
+            blocks.append(
+                {"block": tap.block.number, "kind": tap.block.kind}
+                | {"gradient_norm": gradient if own else None, "update_ratio": update}
+                | _activity(tap)
+            )
+            samples = {"pre_activation": tap.pre, "post_activation": tap.post}
+            samples["weights"] = (
+                np.concatenate([weights[i].ravel() for i in matrices]) if own else None
+            )
+            histograms.append(
+                {
+                    name: measures.histogram(np.asarray(v))
+                    for name, v in samples.items()
+                    if v is not None
+                }
+            )
+    return Profile(blocks, histograms)
+
+
+def flat(activate: Callable[[Any], Any], pre: Any) -> np.ndarray:
+    """Where a bounded activation has levelled off. One like ReLU is off, but never saturated."""
+    slopes = _slopes(activate, tf.linspace(-_FAR, _FAR, 601))
+    threshold = measures.FLAT * slopes.max()
+    if max(slopes[0], slopes[-1]) >= threshold:
+        return np.zeros(pre.shape, bool)
+    return _slopes(activate, tf.convert_to_tensor(pre)) < threshold
+
+
+def _activity(tap: Tap) -> dict[str, float | None]:
+    output, saturated = tap.output.numpy(), None
+    if tap.activate:
+        saturated = measures.saturated_share(flat(tap.activate, tap.pre))
+    elif tap.pre is not None and tap.post is not None and tap.pre.shape == tap.post.shape:
+        saturated = _saturated_by_shape(tap.pre.numpy(), tap.post.numpy())
+    return {
+        "stream_rms": measures.rms(output),
+        "branch_ratio": None
+        if tap.added is None
+        else measures.ratio(measures.rms(tap.added.numpy()), measures.rms(tap.input.numpy())),
+        "variation": measures.variation(output),
+        "effective_rank": measures.effective_rank(output),
+        "dead_share": None if tap.post is None else measures.dead_share(tap.post.numpy()),
+        "saturated_share": saturated,
+    }
+
+
+def _slopes(activate: Callable[[Any], Any], x: tf.Tensor) -> np.ndarray:
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = activate(x)
+    return np.abs(tape.gradient(y, x, unconnected_gradients="zero").numpy())
+
+
+def _saturated_by_shape(pre: np.ndarray, post: np.ndarray) -> float:
+    """For an activation that a user's block does not name: its slope, read off the batch."""
+    edges = np.array([-np.inf, -4, -3, -2, -1, 0, 1, 2, 3, 4, np.inf])
+    bins = np.digitize(np.nan_to_num(pre), edges) - 1
+    slopes = np.full(len(edges) - 1, np.nan)
+    for index in np.unique(bins):
+        x, y = pre[bins == index].astype(np.float64), post[bins == index]
+        if x.var():
+            slopes[index] = abs(((x - x.mean()) * (y - y.mean())).mean() / x.var())
+    seen = slopes[np.isfinite(slopes)]
+    # Bounded activations, unlike ReLU's family, level off on the positive side too.
+    if not len(seen) or seen[-1] >= measures.FLAT * seen.max():
+        return 0.0
+    return measures.saturated_share(slopes[bins] < measures.FLAT * seen.max())

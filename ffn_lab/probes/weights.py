@@ -1,0 +1,38 @@
+"""Weights in the shape of what they look at: (filter, height, width, channels)."""
+
+import keras
+import numpy as np
+
+from ffn_lab.layers import PatchEmbedding
+from ffn_lab.layers.token_mixing import SpatialGating, TokenLinear, TokenMixing
+from ffn_lab.probes.taps import Anatomy
+
+MAX_FILTERS = 64
+
+
+def first_filters(anatomy: Anatomy) -> np.ndarray:
+    """The first layer's weights, as patches or as whole inputs."""
+    core = anatomy.core
+    first = next(layer for layer in core.layers if layer.weights)
+    shape = core.input_shape[1:]
+    if isinstance(first, PatchEmbedding):
+        shape = (*first.window, shape[-1])
+    kernel = next(weight for weight in first.weights if weight.name == "kernel")
+    return _as_images(kernel, shape)
+
+
+def token_filters(anatomy: Anatomy) -> dict[int, np.ndarray]:
+    """For each block that mixes tokens with weights, what its units read on the patch grid."""
+    found = {}
+    for block in anatomy.blocks:
+        if isinstance(block.branch, TokenMixing | TokenLinear | SpatialGating):
+            dense = (
+                block.branch.up if isinstance(block.branch, TokenMixing) else block.branch.spatial
+            )
+            grid = anatomy.core.get_layer("stem").grid
+            found[block.number] = _as_images(dense.kernel, (*grid, 1))
+    return found
+
+
+def _as_images(kernel: keras.Variable, shape: tuple[int, ...]) -> np.ndarray:
+    return kernel.numpy().T[:MAX_FILTERS].reshape(-1, *(1, 1, *shape)[-3:])

@@ -1,0 +1,91 @@
+"""Profiles across depth: one chart a measure, with the block's number along the x axis."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from ffn_lab.records import Record
+from ffn_lab.report import figures
+from ffn_lab.report.events import EventLog
+
+# Each measure's title, and whether it is drawn on a logarithmic axis.
+MEASURES = {
+    "gradient_norm": ("gradient norm", True),
+    "update_ratio": ("update / weights", True),
+    "stream_rms": ("size of the stream (RMS)", True),
+    "branch_ratio": ("branch / stream", True),
+    "variation": ("variation between examples", True),
+    "effective_rank": ("effective rank", False),
+    "dead_share": ("dead units", False),
+    "saturated_share": ("saturated units", False),
+}
+KINDS = {"feedforward": "Feedforward blocks", "token_mixing": "Token-mixing blocks"}
+
+
+def to_tensorboard(
+    log: EventLog, blocks: list[Record], histograms: list[dict[str, tuple[np.ndarray, np.ndarray]]]
+) -> None:
+    """One moment of training as one run whose "step" is the block, so depth adds no charts."""
+    for block, drawn in zip(blocks, histograms, strict=True):
+        group = f"{block['kind']}_by_block"
+        log.scalars(
+            {f"{group}/{m}": block[m] for m in MEASURES if block[m] is not None}, block["block"]
+        )
+        for name, (counts, edges) in drawn.items():
+            log.histogram(f"{group}/{name}", counts, edges, block["block"])
+
+
+def draw_all(lines: Mapping[str, list[Record]]) -> dict[str, bytes]:
+    """For each kind of block that occurs, a figure with a line for each named profile."""
+    present = {block["kind"] for blocks in lines.values() for block in blocks}
+    return {kind: _draw(lines, kind) for kind in KINDS if kind in present}
+
+
+def over_training(probes: list[Record]) -> dict[str, list[Record]]:
+    return {f"step {line['step']:,}": line["blocks"] for line in probes}
+
+
+@figures.style()
+def _draw(lines: Mapping[str, list[Record]], kind: str) -> bytes:
+    figure, panels = figures.panels(2, 4, 10, 4.9 + 0.2 * (len(lines) // 4), sharex=True)
+    for axes, (measure, (title, logarithmic)) in zip(panels, MEASURES.items(), strict=True):
+        drawn = []
+        for index, blocks in enumerate(lines.values()):
+            own = [block for block in blocks if block["kind"] == kind]
+            values = figures.numbers([block[measure] for block in own])
+            if logarithmic:
+                values[values <= 0] = np.nan
+            drawn += [value for value in values if math.isfinite(value)]
+            axes.plot(
+                [b["block"] for b in own],
+                values,
+                **figures.line(index),
+                markersize=2.5,
+                linewidth=1.3,
+            )
+        axes.set_title(title)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        if not drawn:
+            axes.text(
+                0.5,
+                0.5,
+                "zero or undefined",
+                ha="center",
+                color=figures.MUTED,
+                transform=axes.transAxes,
+            )
+            axes.set_yticks([])
+        elif logarithmic:
+            axes.set_ylim(min(drawn) / 1.3, max(drawn) * 1.3)
+            figures.log_axis(axes.yaxis)
+        elif measure.endswith("share"):
+            axes.set_ylim(-0.03, 1.03)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            axes.set_ylim(bottom=0)
+    for axes in panels[4:]:
+        axes.set_xlabel("block")
+    figures.legend(figure, list(lines))
+    return figures.png(figure)

@@ -1,0 +1,93 @@
+"""Probes a run while it trains: on the chief, on a copy of the weights, outside the step."""
+
+import math
+import time
+
+import keras
+import numpy as np
+
+from ffn_lab.config import Config
+from ffn_lab.data import splits
+from ffn_lab.data.rows import Dataset, Split
+from ffn_lab.models import builder
+from ffn_lab.models.cost import Cost
+from ffn_lab.probes import analysis, diagnosis, health, weights
+from ffn_lab.probes.taps import Anatomy
+from ffn_lab.records import RunFolder
+from ffn_lab.report import pictures, profiles
+from ffn_lab.report.events import EventLog
+from ffn_lab.spec import DataSpec
+from ffn_lab.training import state
+
+_VALUES_A_PROBE = 2**26  # An uncompiled pass keeps every activation, on one device.
+_CONFUSION_EXAMPLES = 1000
+
+
+def probe_steps(config: Config) -> set[int]:
+    """The first step, and `probes.count` more at even spaces up to the last."""
+    steps, count = config.train.steps or 0, config.probes.count
+    return (
+        {1, *(math.ceil(steps * n / count) for n in range(1, count + 1))}
+        if config.probes.enabled
+        else set()
+    )
+
+
+def standardised(
+    split: Split, count: int, config: Config, spec: DataSpec, cost: Cost
+) -> analysis.Sample:
+    """A fixed sample of a split, as the core takes it, in batches that fit."""
+    subset = splits.sample(split, count)
+    x = builder.preprocessor(config, spec)(subset.take(np.arange(len(subset)))).numpy()
+    return analysis.Sample(x, subset.labels, batch_size(cost))
+
+
+def batch_size(cost: Cost) -> int:
+    return max(2, _VALUES_A_PROBE // cost.activations)
+
+
+class Monitor:
+    def __init__(
+        self, core: keras.Model, config: Config, data: Dataset, cost: Cost, folder: RunFolder
+    ) -> None:
+        self._anatomy, self._config, self._data, self._cost = Anatomy(core), config, data, cost
+        self._folder = folder
+        self._pictures = EventLog(folder.tensorboard / "weights")
+        self.seconds = 0.0
+
+    def probe(self, step: int, now: list[np.ndarray], before: list[np.ndarray] | None) -> None:
+        started = time.monotonic()
+        state.load_weights(self._anatomy.core, now)
+        batch = self._sample(
+            self._data.train, min(self._config.probes.examples, batch_size(self._cost))
+        )
+        profile = health.profile(self._anatomy, batch.x, batch.labels, before)
+        self._folder.append("probes", {"step": step, "blocks": profile.blocks})
+        log = EventLog(self._folder.tensorboard / "blocks" / f"step_{step:07}")
+        profiles.to_tensorboard(log, profile.blocks, profile.histograms)
+        if self._config.probes.images:
+            self._draw(step)
+        self.seconds += time.monotonic() - started
+
+    def diagnosis(self) -> str | None:
+        return diagnosis.diagnose(
+            [line["blocks"] for line in self._folder.lines("probes")], self._config
+        )
+
+    def _draw(self, step: int) -> None:
+        self._pictures.image(
+            "filters/first_layer", pictures.filters(weights.first_filters(self._anatomy)), step
+        )
+        if mixing := weights.token_filters(self._anatomy):
+            self._pictures.image(
+                "filters/token_mixing_by_block", pictures.token_mixing(mixing), step
+            )
+        if step == self._config.train.steps:
+            sample = self._sample(self._data.validation, _CONFUSION_EXAMPLES)
+            counts = analysis.confusion(analysis.logits(self._anatomy, sample), sample.labels)
+            self._pictures.image(
+                "confusion", pictures.confusion(counts, self._data.spec.classes), step
+            )
+
+    def _sample(self, split: Split, count: int) -> analysis.Sample:
+        return standardised(split, count, self._config, self._data.spec, self._cost)
