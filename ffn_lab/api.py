@@ -15,10 +15,10 @@ from ffn_lab import settings as known
 from ffn_lab.config import Config
 from ffn_lab.console import say, warn
 from ffn_lab.errors import InputError
-from ffn_lab.records import Record, RunFolder, StudyFolder
+from ffn_lab.records import Folder, Record, RunFolder, StudyFolder, write_bytes
 from ffn_lab.requests import PathLike
 
-__all__ = ["ablate", "compare", "describe", "evaluate", "inspect", "report", "train"]
+__all__ = ["ablate", "compare", "demo", "describe", "evaluate", "inspect", "report", "train"]
 
 Changes = Mapping[str, Any] | None
 
@@ -138,6 +138,24 @@ def report(folder: PathLike, *, split: str | None = None) -> Record:
     run = RunFolder.existing(folder)
     with run.writing():
         return run_report.write(run)
+
+
+def demo(name: str, *, workdir: PathLike | None = None, **options: Any) -> Record:
+    """Print a demonstration's numbers, and write its figures.
+
+    The options are the command's flags: `seed`, `widths`, `weights`, `input` and `activation`.
+    """
+    from ffn_lab.demos.options import check
+
+    name = name.lower()
+    checked, folder = check(name, options), Folder.new(workdir, name)
+    shown = _load(f"demos.{name}", ()).run(checked)
+    paths = [folder.path / "figures" / f"{figure}.png" for figure in shown.figures]
+    with folder.writing():
+        for path, png in zip(paths, shown.figures.values(), strict=True):
+            write_bytes(path, png)
+    say(f"\nFigures: {' '.join(map(str, paths))}")
+    return {"demo": name, **shown.record, "figures": list(map(str, paths))}
 
 
 def _load(module: str, plugins: Sequence[PathLike]) -> Any:

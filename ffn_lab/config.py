@@ -38,6 +38,9 @@ Fraction = Annotated[float, Number, Field(ge=0, lt=1)]
 Probability = Annotated[float, Number, Field(ge=0, le=1)]
 Sizes = BeforeValidator(_sizes)
 Extent = Annotated[Annotated[tuple[Size, ...], Field(min_length=1, max_length=2)] | None, Sizes]
+Activation = Annotated[
+    Literal["gelu", "gelu_tanh", "relu", "relu2", "silu", "tanh", "sigmoid", "none"], Word
+]
 
 
 class Section(BaseModel):
@@ -58,9 +61,7 @@ class ModelConfig(Section):
     block: Annotated[str, Word] = "ffn"
     block_args: dict[str, JsonValue] = {}
     expansion: Annotated[Positive, Field(le=1024)] = 4.0
-    activation: Annotated[
-        Literal["gelu", "gelu_tanh", "relu", "relu2", "silu", "tanh", "sigmoid", "none"], Word
-    ] = "gelu"
+    activation: Activation = "gelu"
     token_mixing: Annotated[Literal["none", "mlp", "linear", "gating", "pool"], Word] = "none"
     token_hidden: Size = 64
     norm: Annotated[Literal["layer", "rms", "none"], Word] = "layer"

@@ -13,17 +13,19 @@ def flag_in_environment(name: str) -> bool:
     return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
 
 
-def place_in_job() -> tuple[int, int]:
-    """This process's index among the workers in TF_CONFIG, and their number."""
+def place_in_job() -> tuple[int, list[tuple[str, int]]]:
+    """This process's index among the workers in TF_CONFIG, and each one's host and port."""
     try:
         config = json.loads(os.environ.get("TF_CONFIG") or "{}")
         if not config:
-            return 0, 1
+            return 0, []
         jobs = config["cluster"]
         if set(jobs) - {"chief", "worker"} or not all(isinstance(v, list) for v in jobs.values()):
             raise ValueError("only lists named chief and worker are supported")
         tasks = [(job, n) for job in ("chief", "worker") for n in range(len(jobs.get(job, ())))]
-        return tasks.index((config["task"]["type"], int(config["task"]["index"]))), len(tasks)
+        addresses = [jobs[job][n].rpartition(":") for job, n in tasks]
+        own = tasks.index((config["task"]["type"], int(config["task"]["index"])))
+        return own, [(host.strip("[]"), int(port)) for host, _, port in addresses]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"TF_CONFIG cannot be used ({error}). It should read like "

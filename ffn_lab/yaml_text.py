@@ -26,7 +26,13 @@ class Mapping(dict[str, Any]):
 
 
 def read_mapping(path: Path) -> Mapping:
-    """The mapping in a YAML file."""
+    value = read(path)
+    if not isinstance(value, Mapping):
+        raise InputError(f"{path} must hold `key: value` lines, such as `model.width: 64`.")
+    return value
+
+
+def read(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
@@ -34,10 +40,7 @@ def read_mapping(path: Path) -> Mapping:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(text) > MAX_BYTES:
         raise InputError(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for settings.")
-    value = parse(text, str(path))
-    if not isinstance(value, Mapping):
-        raise InputError(f"{path} must hold `key: value` lines, such as `model.width: 64`.")
-    return value
+    return parse(text, str(path))
 
 
 def parse(text: str | bytes, source: str) -> Any:

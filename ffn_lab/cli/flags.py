@@ -72,6 +72,14 @@ FLAGS = {
     "split": Flag("train|validation|test", "the split to score"),
     "input_shape": Flag("H,W,C", "the shape of one example, such as 224,224,3 or 40,1"),
     "classes": Flag("N", "the number of classes", define=absl.DEFINE_integer),
+    "widths": Flag("2,3,1", "the widths of the input, the hidden layers and the output"),
+    "weights": Flag(
+        "FILE|TEXT",
+        "the layers in YAML or JSON, each w as output × input: "
+        "'[{w: [[1, 1], [1, 1]], b: [0, -1]}, {w: [[1, -2]]}]'",
+    ),
+    "input": Flag("X1,X2", "the input vector"),
+    "activation": Flag("NAME", "of the hidden layers (default: tanh)"),
     "offline": _switch("never use the network (or FFN_LAB_OFFLINE=1)"),
     "json": _switch("print the result as one JSON object, alone on standard output"),
     "verbose": _switch("show TensorFlow's own log lines (or FFN_LAB_VERBOSE=1)"),

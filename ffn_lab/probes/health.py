@@ -64,7 +64,7 @@ def profile(
 
 def flat(activate: Callable[[Any], Any], pre: Any) -> np.ndarray:
     """Where a bounded activation has levelled off. One like ReLU is off, but never saturated."""
-    slopes = _slopes(activate, tf.linspace(-_FAR, _FAR, 601))
+    slopes = _slopes(activate, tf.cast(tf.linspace(-_FAR, _FAR, 601), pre.dtype))
     threshold = measures.FLAT * slopes.max()
     if max(slopes[0], slopes[-1]) >= threshold:
         return np.zeros(pre.shape, bool)

@@ -25,7 +25,7 @@ def filters(weights: np.ndarray, columns: int = 16) -> bytes:
     tiles = (
         levels if levels.shape[-1] == 3 else matplotlib.colormaps["RdBu_r"](levels[..., 0])[..., :3]
     )
-    return _mosaic(tiles, columns)
+    return _mosaic(tiles, columns, _WIDTH, figures.INK)
 
 
 def token_mixing(by_block: dict[int, np.ndarray]) -> bytes:
@@ -39,7 +39,7 @@ def examples(raw: np.ndarray, columns: int, width: int = _WIDTH) -> bytes:
     raw = raw.reshape(len(raw), *(1, 1, *raw.shape[1:])[-3:]).astype(np.float32)
     levels = (raw - raw.min()) / (np.ptp(raw) or 1)
     tiles = levels if raw.shape[-1] == 3 else np.repeat(1 - levels.mean(-1, keepdims=True), 3, -1)
-    return _mosaic(tiles, columns, width)
+    return _mosaic(tiles, columns, width, "#e9ebef")
 
 
 @figures.style()
@@ -69,15 +69,12 @@ def confusion(counts: np.ndarray, classes: Sequence[str]) -> bytes:
     return figures.png(figure, dpi=100)
 
 
-def _mosaic(tiles: np.ndarray, columns: int, total_width: int = _WIDTH) -> bytes:
+def _mosaic(tiles: np.ndarray, columns: int, total_width: int, gaps: str) -> bytes:
     """(tile, height, width, 3), with values from 0 to 1, in rows with gaps."""
     count, height, width, _ = tiles.shape
     wide = total_width // columns - 4
-    wide = width * (wide // width) or wide
     high = min(4 * wide, max(12, round(wide * height / width)))
-    sheet = Image.new(
-        "RGB", (columns * (wide + 4), math.ceil(count / columns) * (high + 4)), "#e9ebef"
-    )
+    sheet = Image.new("RGB", (columns * (wide + 4), math.ceil(count / columns) * (high + 4)), gaps)
     resampling = Image.Resampling.NEAREST if wide >= width else Image.Resampling.BOX
     for index, tile in enumerate((255 * tiles).astype(np.uint8)):
         corner = (index % columns * (wide + 4) + 2, index // columns * (high + 4) + 2)

@@ -1,6 +1,5 @@
 """The figures of a study's report."""
 
-
 import numpy as np
 
 from ffn_lab.records import Record
@@ -120,7 +119,9 @@ def costs(results: Record) -> bytes:
         for index, arm in known:
             if arm["interval"]:
                 axes.plot(
-                    [arm[key]] * 2, _scale(results) * numbers(arm["interval"]), color=colour(index)
+                    [arm[key]] * 2,
+                    _scale(results) * numbers(study_text.possible(results, arm["interval"])),
+                    color=colour(index),
                 )
             axes.plot(
                 arm[key], _scale(results) * arm["mean"], figures.marker(index), color=colour(index)

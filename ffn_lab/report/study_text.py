@@ -1,5 +1,6 @@
 """A study's results in words and in rows of text."""
 
+import math
 from collections.abc import Sequence
 
 from ffn_lab.records import Record
@@ -11,6 +12,12 @@ def value(results: Record, number: float | None) -> str:
     if number is None:
         return "n/a"
     return f"{number:.2%}" if results["metric"] == "accuracy" else f"{number:.4f}"
+
+
+def possible(results: Record, interval: Sequence[float]) -> list[float]:
+    """A mean's interval, cut to the values that the metric can take."""
+    most = 1 if results["metric"] == "accuracy" else math.inf
+    return [min(max(end, 0), most) for end in interval]
 
 
 def change(results: Record, number: float | None, sign: str = "+") -> str:
@@ -65,7 +72,7 @@ def arms_table(results: Record) -> Table:
         [
             arm["name"],
             value(results, arm["mean"]),
-            _span([value(results, end) for end in arm["interval"] or ()]),
+            _span([value(results, end) for end in possible(results, arm["interval"] or ())]),
             f"{arm['params']:,}",
             "unknown" if arm["flops_per_example"] is None else f"{arm['flops_per_example']:,}",
             "n/a" if arm["learning_rate"] is None else f"{arm['learning_rate']:g}",

@@ -1,6 +1,7 @@
 """What `compare` and `ablate` were asked for, turned into a new study or a resumed one."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -37,7 +38,7 @@ class Request:
     def run(self) -> Record:
         if self.jobs is not None and not 1 <= self.jobs <= MAX_JOBS:
             raise InputError(f"--jobs={self.jobs} is refused: it should be from 1 to {MAX_JOBS}.")
-        if startup.place_in_job()[1] > 1:
+        if len(startup.place_in_job()[1]) > 1:
             raise InputError("A study runs on one machine. Unset TF_CONFIG.")
         if self.resume and self.dry_run:
             raise InputError(
@@ -107,4 +108,5 @@ class Request:
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) and value.isidentifier() else json.dumps(value)
+    is_plain = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value)
+    return value if is_plain else json.dumps(value)

@@ -1,8 +1,6 @@
 """The devices and machines that a run is spread over."""
 
 import contextlib
-import os
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +11,7 @@ import tensorflow as tf
 from ffn_lab.config import RuntimeConfig
 from ffn_lab.errors import InputError, RunError, first_line
 from ffn_lab.startup import place_in_job
+from ffn_lab.training import rendezvous
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Cluster:
 
 def start(runtime: RuntimeConfig) -> Cluster:
     """Set up the devices. TensorFlow allows it once a process, before its first operation."""
-    worker, workers = place_in_job()
+    worker, addresses = place_in_job()
     gpus = tf.config.list_physical_devices("GPU")
     if runtime.device == "gpu" and not gpus:
         raise InputError(
@@ -107,8 +106,9 @@ def start(runtime: RuntimeConfig) -> Cluster:
         name = f"GPU {tf.config.experimental.get_device_details(gpus[0]).get('device_name', '')}"
     else:
         name = "CPU (no GPU found)" if runtime.device == "auto" else "CPU"
-    if workers > 1:
-        return Cluster(_join(runtime.worker_timeout), kind, name, worker, workers)
+    if len(addresses) > 1:
+        strategy = rendezvous.join(worker, addresses, runtime.worker_timeout)
+        return Cluster(strategy, kind, name, worker, len(addresses))
     devices = [device.name for device in tf.config.list_logical_devices(kind)]
     if len(devices) < count:
         raise InputError(
@@ -131,30 +131,3 @@ def _configure(kind: str, count: int, gpus: list[Any], threads: int | None) -> N
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * count
         )
-
-
-def _join(timeout: float) -> tf.distribute.Strategy:
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
-    with _deadline(timeout):
-        try:
-            return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
-        except (tf.errors.OpError, RuntimeError) as error:
-            raise RunError(f"Cannot join the workers in TF_CONFIG: {first_line(error)}.") from error
-
-
-@contextlib.contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """TensorFlow waits for absent workers in a call that nothing can interrupt."""
-
-    def give_up() -> None:
-        message = f"Error: the other workers in TF_CONFIG did not appear within {seconds:g} s.\n"
-        os.write(2, message.encode())
-        os._exit(RunError.exit_status)
-
-    timer = threading.Timer(seconds, give_up)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()

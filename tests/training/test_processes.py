@@ -139,7 +139,7 @@ def test_workers_that_differ_or_never_come_end_with_a_message(tmp_path):
     for process in job:
         assert "workers differ" in finish(process, status=2)[1]
     alone = start(tmp_path, TINY | {"runtime.worker_timeout": 3}, env=worker_environments()[0])
-    assert "workers" in finish(alone, status=1)[1]
+    assert "did not appear" in finish(alone, status=1)[1]
     assert list(tmp_path.iterdir()) == []
 
 

@@ -1,0 +1,1 @@
+"""Small exact demonstrations, computed by the lab's own layers. See docs/tour.md."""

@@ -1,0 +1,169 @@
+"""Each probe on a network that was built to have a known answer."""
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import softmax
+from scipy.stats import ortho_group
+from sklearn.metrics import confusion_matrix
+
+from ffn_lab import layers, settings
+from ffn_lab.models import builder
+from ffn_lab.probes import analysis, diagnosis, health, measures, weights
+from ffn_lab.probes.taps import Anatomy
+from ffn_lab.spec import DataSpec
+
+SPEC = DataSpec(name="toy", input_shape=(4, 6, 1), classes=("a", "b", "c"))
+X = np.random.default_rng(0).normal(size=(90, 4, 6, 1)).astype("float32")
+LABELS = X[:, 0, :3, 0].argmax(1).astype("int32")
+SAMPLE = analysis.Sample(X, LABELS, batch_size=50)
+
+
+def config(**model):
+    return settings.resolve(settings.flatten({"model": {"name": "residual", "width": 8} | model}))
+
+
+def anatomy(**model):
+    return Anatomy(builder.build_core(config(**model).model, SPEC, seed=0))
+
+
+def measured(model, before=None):
+    return health.profile(model, X, LABELS, before).blocks
+
+
+def set_biases(dense, value, units):
+    dense.bias.assign(np.where(np.arange(dense.units) < units, value, 0))
+
+
+@layers.register_block("bare_tanh")
+class BareTanh(keras.layers.Layer):
+    """A user's block that does not say what its activation is."""
+
+    def __init__(self, hidden, **kwargs):
+        super().__init__(**kwargs)
+        self.up, self.down = keras.layers.Dense(hidden), keras.layers.Dense(8)
+
+    def call(self, x):
+        return self.down(keras.ops.tanh(self.up(x)))
+
+
+@pytest.mark.parametrize("model", [{"activation": "relu"}, {}, {"block": "reglu", "expansion": 6}])
+def test_dead_units_are_counted_and_are_not_saturated(model):
+    net = anatomy(**model)
+    branch = net.blocks[1].branch
+    set_biases(getattr(branch, "gate", branch.up), -50, 8)
+    blocks = measured(net)
+    assert [block["dead_share"] for block in blocks] == [0, 8 / 32]
+    assert [block["saturated_share"] for block in blocks] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "model", [{"activation": "tanh"}, {"activation": "sigmoid"}, {"block": "bare_tanh"}]
+)
+def test_saturated_units_are_counted(model):
+    net = anatomy(**model)
+    set_biases(net.blocks[0].branch.up, 9, 4)
+    assert [block["saturated_share"] for block in measured(net)] == [4 / 32, 0]
+
+
+def test_a_rank_one_layer_has_an_effective_rank_of_one():
+    net = anatomy(skip=False)
+    net.blocks[1].branch.down.kernel.assign(np.outer(np.linspace(-1, 1, 32), np.arange(8)))
+    first, second = measured(net)
+    assert first["effective_rank"] > 5 and second["effective_rank"] == pytest.approx(1, abs=1e-3)
+
+
+@given(st.integers(1, 8))
+def test_equal_singular_values_count_exactly(rank):
+    basis = ortho_group.rvs(8, random_state=0)[:rank]
+    assert measures.effective_rank(np.vstack([basis, -basis]) + 3) == pytest.approx(rank)
+
+
+def test_a_block_that_does_nothing_shows_in_every_probe():
+    net = anatomy(depth=3)
+    net.blocks[1].branch.down.kernel.assign(np.zeros((32, 8)))
+    blocks, trace = measured(net), analysis.trace(net, SAMPLE)
+    assert blocks[1]["branch_ratio"] == 0 < blocks[0]["branch_ratio"]
+    assert blocks[1]["stream_rms"] == blocks[0]["stream_rms"]
+    loss = analysis.losses(trace.logits, LABELS).mean()
+    same = [
+        without == pytest.approx(loss, rel=1e-6)
+        for without in analysis.loss_without_each(net, SAMPLE)
+    ]
+    assert same == [False, True, False]
+    similarity = measures.cka(trace.streams)
+    assert similarity[1, 2] == pytest.approx(1) and similarity[0, 1] < 0.99
+
+
+def test_a_constant_branch_has_a_known_size_and_no_variation():
+    net = anatomy(skip=False)
+    for block, value in zip(net.blocks, (2, 6), strict=True):
+        block.branch.down.set_weights([np.zeros((32, 8)), np.full(8, value)])
+    first, second = measured(net)
+    assert (second["stream_rms"], second["branch_ratio"], second["variation"]) == pytest.approx(
+        (6, 3, 0)
+    )
+    assert first["gradient_norm"] == 0 and second["effective_rank"] == 0
+
+
+def test_gradient_update_and_histograms_equal_the_hand_computed_ones():
+    net = anatomy(name="mlp", hidden=[5], activation="none")
+    w1, b1, w2, b2 = net.core.get_weights()
+    x = X.reshape(90, -1)
+    hidden = x @ w1 + b1
+    back = (softmax(hidden @ w2 + b2, 1) - np.eye(3)[LABELS]) / 90 @ w2.T
+    profile = health.profile(net, X, LABELS, before=[0.99 * w1, b1, w2, b2])
+    expected = np.hypot(np.linalg.norm(x.T @ back), np.linalg.norm(back.sum(0)))
+    assert profile.blocks[0]["gradient_norm"] == pytest.approx(expected, rel=1e-4)
+    assert profile.blocks[0]["update_ratio"] == pytest.approx(0.01, rel=1e-4)
+    for name, values in (("pre_activation", hidden), ("post_activation", hidden), ("weights", w1)):
+        counts, edges = profile.histograms[0][name]
+        assert (counts.sum(), edges[0], edges[-1]) == pytest.approx(
+            (values.size, values.min(), values.max()), rel=1e-5
+        )
+
+
+def test_a_linear_probe_reads_what_is_linear_and_nothing_else():
+    x = np.random.default_rng(0).normal(size=(2000, 2))
+    linear, crossed = x[:, 0] > 0, x[:, 0] * x[:, 1] > 0
+    assert analysis.linear_probe(x[:1000], linear[:1000], x[1000:], linear[1000:]) > 0.97
+    assert analysis.linear_probe(x[:1000], crossed[:1000], x[1000:], crossed[1000:]) < 0.65
+
+
+def test_cka_ignores_rotation_and_scale_and_equals_the_papers_formula():
+    a, b = (m - m.mean(0) for m in np.random.default_rng(0).normal(size=(2, 50, 6)))
+    similarity = measures.cka([a, 3 * a @ ortho_group.rvs(6, random_state=0) + 1, b])
+    expected = np.linalg.norm(b.T @ a) ** 2 / np.linalg.norm(a.T @ a) / np.linalg.norm(b.T @ b)
+    assert similarity[0] == pytest.approx([1, 1, expected])
+
+
+def test_a_unit_that_reads_one_pixel_shows_it_and_is_excited_by_it():
+    net = anatomy(name="mlp", hidden=[4])
+    kernel = np.zeros((24, 4))
+    kernel[1 * 6 + 4, 2] = 1
+    net.blocks[0].branch.up.kernel.assign(kernel)
+    assert np.argwhere(weights.first_filters(net)).tolist() == [[2, 1, 4, 0]]
+    top = analysis.top_examples(analysis.trace(net, SAMPLE).peaks[0], units=1, examples=3)
+    assert top == {2: np.argsort(-X[:, 1, 4, 0])[:3].tolist()}
+    logits = analysis.logits(net, SAMPLE)
+    np.testing.assert_array_equal(
+        analysis.confusion(logits, LABELS), confusion_matrix(LABELS, logits.argmax(1))
+    )
+
+
+def test_token_weights_are_laid_out_on_the_patch_grid():
+    net = anatomy(name="mixer", patch=2, depth=1, token_hidden=2)
+    net.blocks[0].branch.up.kernel.assign(np.arange(12).reshape(6, 2))
+    assert weights.token_filters(net)[1][1, ..., 0].tolist() == [[1, 3, 5], [7, 9, 11]]
+    assert [block["kind"] for block in measured(net)] == ["token_mixing", "feedforward"]
+
+
+def test_the_diagnosis_names_the_block_and_the_remedy():
+    model = {"depth": 12, "norm": "none", "activation": "sigmoid"}
+    plain = diagnosis.diagnose(
+        [measured(anatomy(**model, skip=False))], config(**model, skip=False)
+    )
+    assert "gradients vanish below block" in plain and plain.endswith("try model.skip=true.")
+    assert diagnosis.diagnose([measured(anatomy(depth=12))], config()) is None
