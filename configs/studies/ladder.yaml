@@ -1,7 +1,7 @@
 question: What does each step from a linear model to a Mixer add?
 model: residual
 contrasts: previous
-base: {model.width: 48, model.depth: 4, train.epochs: 3}
+base: {model.width: 48, model.depth: 4, train.epochs: 6}
 # Each rung is the one above it with one change.
 arms:
   linear: &linear {model.activation: none, model.norm: none, model.skip: false, model.expansion: 1}

@@ -11,9 +11,10 @@ from ffn_lab.workflows.train import Prepared
 
 # What one value costs in a step, in FLOPs of a matrix product. Fitted to the shipped studies.
 _ACTIVATION, _WEIGHT = 110, 450
-_SECONDS_A_STEP, _SECONDS_A_LAYER_STEP = 6e-4, 6e-5
+_EFFICIENCY = 0.7  # Of a step's small products, beside other trials, against one large product.
+_SECONDS_A_STEP, _SECONDS_A_LAYER_STEP = 8e-4, 8e-5
 _SECONDS_TO_START = 10.0
-_SECONDS_TO_COMPILE_A_LAYER, _SECONDS_TO_BUILD_A_LAYER = 0.7, 0.12
+_SECONDS_TO_COMPILE_A_LAYER, _SECONDS_TO_BUILD_A_LAYER = 0.7, 0.06
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Speed:
         evaluations = math.ceil(steps / (train.evaluate_every or steps))
         scored = (evaluations + 1) * len(run.data.validation) + len(run.data.test)
         layers = len(cost.layers)
-        seconds = (steps * step + scored * example) / self.flops_a_second
+        seconds = (steps * step + scored * example) / (_EFFICIENCY * self.flops_a_second)
         seconds += (steps + scored / train.batch_size) * (
             _SECONDS_A_STEP + _SECONDS_A_LAYER_STEP * layers
         )
