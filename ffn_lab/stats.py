@@ -19,7 +19,9 @@ class Difference:
     mean: float | None = None
     interval: tuple[float, float] | None = None
     verdict: str = "none"
-    seeds_needed: int | None = None  # Given with "no detectable difference", up to MAX_SEEDS.
+    # With "no detectable difference": a difference, and the seeds, up to MAX_SEEDS, to find it.
+    sought: float | None = None
+    seeds_needed: int | None = None
 
 
 def interval(values: Sequence[float], contrasts: int = 1) -> tuple[float, float] | None:
@@ -57,8 +59,9 @@ def paired_difference(
         return Difference(mean, (low, high), "equivalent")
     if low > 0 or high < 0:
         return Difference(mean, (low, high), "better" if (low > 0) == higher_is_better else "worse")
-    needed = seeds_needed(max(abs(mean), margin), deviation, contrasts, at_least=seeds + 1)
-    return Difference(mean, (low, high), "no detectable difference", needed)
+    sought = max(abs(mean), margin)
+    needed = seeds_needed(sought, deviation, contrasts, at_least=seeds + 1)
+    return Difference(mean, (low, high), "no detectable difference", sought, needed)
 
 
 def seeds_needed(effect: float, deviation: float, contrasts: int, at_least: int = 2) -> int | None:

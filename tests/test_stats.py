@@ -72,13 +72,17 @@ def test_equal_arms_rarely_get_a_winner(arms):
     assert 0.02 < rate < 0.065
 
 
-@pytest.mark.parametrize("planted", [0.7, 1.4])
-def test_the_advised_seeds_find_a_planted_difference(planted):
+@pytest.mark.parametrize("true_difference", [0.7, 1.4])
+def test_the_advised_seeds_find_the_difference_that_they_were_advised_for(true_difference):
     random, found = np.random.default_rng(0), []
     while len(found) < 1000:
-        (pilot,) = simulated(random, 5, [0, planted], margin=0.7)
+        (pilot,) = simulated(random, 5, [0, true_difference], margin=0.7)
         if pilot.verdict == "no detectable difference":
-            (again,) = simulated(random, pilot.seeds_needed, [0, planted], margin=0.7)
-            found.append(again.verdict == "better")
-    print("planted difference found:", np.mean(found))
-    assert 0.7 < np.mean(found) < 0.92
+            again = (
+                simulated(random, pilot.seeds_needed, [0, planted], margin=0.7)[0]
+                for planted in (pilot.sought, true_difference)
+            )
+            found.append([difference.verdict == "better" for difference in again])
+    stated, true = np.mean(found, 0)
+    print(f"found: the stated difference {stated}, the pilot's true one {true}")
+    assert 0.7 < stated < 0.9

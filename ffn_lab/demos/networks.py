@@ -30,21 +30,18 @@ def outputs(network: keras.Layer, x: np.ndarray) -> np.ndarray:
     return np.asarray(network(np.asarray(x, float)))
 
 
-def fit(
-    network: keras.Sequential, x: np.ndarray, y: np.ndarray, steps: int, rate: float
-) -> np.ndarray:
-    """Adam on the mean squared error of the whole set. Returns the error before each step."""
+def fit(network: keras.Sequential, x: np.ndarray, y: np.ndarray, steps: int, rate: float) -> None:
+    """Adam on the mean squared error of the whole set."""
     optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps))
     optimizer.build(network.trainable_variables)
 
-    @tf.function(jit_compile=True)
-    def step() -> tf.Tensor:
+    def step(done: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape() as tape:
             error = tf.reduce_mean(tf.square(network(x)[:, 0] - y))
         optimizer.apply(tape.gradient(error, network.trainable_variables))
-        return error
+        return [done + 1]
 
-    return np.array([step() for _ in range(steps)])
+    tf.function(lambda: tf.while_loop(lambda n: n < steps, step, [0]), jit_compile=True)()
 
 
 def text(values: object) -> str:

@@ -16,15 +16,14 @@ XOR = np.array([0, 1, 1, 0])
 CANCELLATION: Weights = [([[1, 1], [1, 1]], [0, -1]), ([[1, -2]], [0])]
 FOLD = ([[1, 1], [-1, -1]], [-1, 2])
 READOUT, MISPRINTED_READOUT = ([[-2, -1]], [1.5]), ([[-1, -1]], [1.5])
-_PASSES, _LEARNED_UNITS = 100, 8
+_STARTS, _PASSES, _LEARNED_UNITS = 20, 20, 12
 
 
 def run(options: Options) -> Shown:
     perceptron, right = _perceptron(options.seed)
     cancellation = networks.build(CANCELLATION, "relu")
     folding = networks.build([FOLD, READOUT], "relu")
-    learned = networks.build(options.network([2, _LEARNED_UNITS, 1]), "relu")
-    networks.fit(learned, POINTS, XOR.astype(float), steps=800, rate=0.03)
+    learned = _learned(options.seed)
     sums = np.arange(-16, 49) / 16
     off = sums[outputs(cancellation, np.stack([sums / 2, sums / 2], 1))[:, 0] <= 0]
     record: dict[str, Any] = {
@@ -41,7 +40,7 @@ def run(options: Options) -> Shown:
     low, high = record["positive_between"]
     say(f"""XOR of {text(POINTS)} is {text(XOR)}.
 
-A perceptron draws one line. In {_PASSES} passes it got at most {right} of 4 right.
+A perceptron draws one line. Trained from {_STARTS} starts, it had at most {right} of 4 right.
 
 By cancellation: relu(x1 + x2) - 2·relu(x1 + x2 - 1) gives {text(record["cancellation"])}.
   It is positive in the strip {low:g} < x1 + x2 < {high:g}.
@@ -59,17 +58,28 @@ Learned by {_LEARNED_UNITS} ReLU units from a random start:
 def _perceptron(seed: int) -> tuple[keras.Sequential, int]:
     """Rosenblatt's rule never settles here. Returns its best line, and how many that got right."""
     random = np.random.default_rng(seed)
-    weights, visited = random.normal(size=3), []
-    for index in np.concatenate([random.permutation(4) for _ in range(_PASSES)]):
-        point = np.append(POINTS[index], 1)
-        weights = weights + 0.3 * (XOR[index] - (weights @ point > 0)) * point
-        visited.append(weights)
+    visited = []
+    for weights in random.normal(size=(_STARTS, 3)):
+        for index in np.concatenate([random.permutation(4) for _ in range(_PASSES)]):
+            point = np.append(POINTS[index], 1)
+            weights = weights + 0.3 * (XOR[index] - (weights @ point > 0)) * point
+            visited.append(weights)
     lines = np.array(visited)
     right = (
         (outputs(networks.build([(lines[:, :2], lines[:, 2])], "none"), POINTS).T > 0) == XOR
     ).sum(1)
     best = lines[right.argmax()]
     return networks.build([([best[:2]], best[2:])], "none"), int(right.max())
+
+
+def _learned(seed: int) -> keras.Sequential:
+    """Each kink starts inside the square, since a unit that is off at all four points stays off."""
+    random = np.random.default_rng(seed)
+    slopes, through = random.normal(size=(_LEARNED_UNITS, 2)), random.random((_LEARNED_UNITS, 2))
+    readout = random.normal(0, 0.1, (1, _LEARNED_UNITS))
+    network = networks.build([(slopes, -(slopes * through).sum(1)), (readout, [0])], "relu")
+    networks.fit(network, POINTS, XOR.astype(float), steps=1000, rate=0.02)
+    return network
 
 
 @figures.style()

@@ -176,8 +176,11 @@ def _verdict(results: Record, difference: Record) -> str:
     if verdict == "equivalent":
         return f"equivalent within {change(results, results['margin'], '')}"
     if verdict == "no detectable difference":
-        seeds = difference["seeds_needed"]
-        return f"{verdict}; {f'about {seeds}' if seeds else 'over 1,000'} seeds would settle it"
+        seeds = (
+            f"about {difference['seeds_needed']}" if difference["seeds_needed"] else "over 1,000"
+        )
+        sought = change(results, difference["sought"], "")
+        return f"{verdict}; {seeds} seeds would find one of {sought}"
     return verdict
 
 

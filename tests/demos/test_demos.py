@@ -20,8 +20,9 @@ def demo(tmp_path):
     return run
 
 
-def test_xor(demo):
-    result = demo("xor")
+@pytest.mark.parametrize("seed", range(3))
+def test_xor(demo, seed):
+    result = demo("xor", seed=seed)
     assert result["perceptron_most_right"] == 3
     assert result["cancellation"] == [0, 1, 1, 0] and result["positive_between"] == [0, 2]
     assert result["hidden_points"] == [[0, 2], [0, 1], [0, 1], [1, 0]]
@@ -102,10 +103,8 @@ def test_approximation(demo):
     result = demo("approximation")
     errors = result["constructed_error"]
     # A piecewise-linear fit has an error of h²·|f''| / √720, for pieces of length h.
-    assert errors[-1] == pytest.approx(
-        (2 / 128) ** 2 * (2 * np.pi) ** 2 / 2**0.5 / 720**0.5, rel=0.1
-    )
-    assert errors[-2] / errors[-1] == pytest.approx(4, rel=0.1)
+    assert errors[4] == pytest.approx((2 / 32) ** 2 * (2 * np.pi) ** 2 / 2**0.5 / 720**0.5, rel=0.1)
+    assert errors[3] / errors[4] == pytest.approx(4, rel=0.1)
     assert result["trained_error"][4] < 0.1 and result["badly_initialised_error"] > 0.5
 
 
