@@ -10,7 +10,7 @@ run: .venv/requirements.txt
 test: .venv/requirements.txt
 	$(BIN)/python -m pytest $(ARGS)
 
-test-slow: .venv/requirements.txt
+test-slow: .venv/requirements.txt .venv/peers/ready
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-gpu: .venv/requirements.txt
@@ -27,6 +27,13 @@ lint: .venv/requirements.txt .venv/requirements-dev.txt
 .venv/%.txt: %.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r $<
 	cp $< $@
+
+# PyTorch, transformers and timm, to compare imports with. They stay out of the lab's environment.
+.venv/peers/ready: tests/pretrained/requirements.txt | $(BIN)/python
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/python -m pip install -r $<
+	.venv/peers/bin/python -m pip install --no-deps timm==1.0.32
+	touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "FFN Lab needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -13,12 +13,26 @@ from ffn_lab import plugins as plugin_files
 from ffn_lab import requests, startup
 from ffn_lab import settings as known
 from ffn_lab.config import Config
-from ffn_lab.console import say, warn
+from ffn_lab.console import say
 from ffn_lab.errors import InputError
+from ffn_lab.pretrained import architectures
+from ffn_lab.pretrained.checkpoint import Checkpoint
 from ffn_lab.records import Folder, Record, RunFolder, StudyFolder, write_bytes
 from ffn_lab.requests import PathLike
 
-__all__ = ["ablate", "compare", "demo", "describe", "evaluate", "inspect", "report", "train"]
+__all__ = [
+    "ablate",
+    "compare",
+    "demo",
+    "describe",
+    "evaluate",
+    "inspect",
+    "load_feedforward",
+    "load_model",
+    "predict",
+    "report",
+    "train",
+]
 
 Changes = Mapping[str, Any] | None
 
@@ -46,7 +60,7 @@ def train(
             say("This run has already finished.")
             return summary | {"workdir": str(folder.path)}
     else:
-        chosen = requests.new_config(given, plugins)
+        chosen = requests.new_config(architectures.with_origin(given, offline), plugins)
         # The chief may have filled the folder by the time that another worker looks.
         folder = RunFolder.new(workdir if is_chief else None, chosen.model.name)
     result: Record = _load("workflows.train", plugins).train(
@@ -63,10 +77,10 @@ def evaluate(
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
 ) -> Record:
-    """Score the best model of a saved run on the train, validation or test split."""
+    """Score a saved run's best model, or a checkpoint, on the train, validation or test split."""
     split = requests.split_name(split)
-    folder, chosen = _saved_run(run, settings, plugins)
-    result: Record = _load("workflows.evaluate", plugins).evaluate(folder, chosen, split, offline)
+    source, chosen = _trained(run, settings, plugins, offline, needs_data=True)
+    result: Record = _load("workflows.evaluate", plugins).evaluate(source, chosen, split, offline)
     return result
 
 
@@ -75,14 +89,66 @@ def inspect(
     settings: Changes = None,
     *,
     split: str = "validation",
+    workdir: PathLike | None = None,
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
 ) -> Record:
-    """Write inspect.html and inspect.json into a run's folder: what each of its blocks does."""
+    """Write inspect.html and inspect.json, on what each block of a run or a checkpoint does."""
     split = requests.split_name(split)
-    folder, chosen = _saved_run(run, settings, plugins)
-    result: Record = _load("workflows.inspect", plugins).inspect(folder, chosen, split, offline)
+    source, chosen = _trained(run, settings, plugins, offline, needs_data=True)
+    out = (
+        source
+        if isinstance(source, RunFolder) and workdir is None
+        else Folder.new(workdir, "inspect")
+    )
+    result: Record = _load("workflows.inspect", plugins).inspect(
+        source, chosen, out, split, offline
+    )
     return result
+
+
+def predict(
+    run: PathLike,
+    prompts: str | Sequence[str],
+    settings: Changes = None,
+    *,
+    length: int = 200,
+    temperature: float = 0.8,
+    plugins: Sequence[PathLike] = (),
+    offline: bool = False,
+) -> Record:
+    """Continue each prompt by `length` tokens, with a run on text or a GPT-2."""
+    if not (1 <= length <= 100_000 and 0 <= temperature <= 100):
+        raise InputError("--length goes from 1 to 100,000, and --temperature from 0 to 100.")
+    source, chosen = _trained(run, settings, plugins, offline, also_free=("seed",))
+    if chosen.model.stem != "tokens":
+        raise InputError(f"predict continues a text, and {run} is a model of images. Use evaluate.")
+    prompts = [prompts] if isinstance(prompts, str) else prompts
+    result: Record = _load("workflows.predict", plugins).predict(
+        source, chosen, prompts, length, temperature
+    )
+    return result
+
+
+def load_feedforward(checkpoint: PathLike, *, offline: bool = False) -> list[Any]:
+    """The feedforward layers of a Llama-style checkpoint, `hf:OWNER/NAME` or a folder, each as a
+    `GatedFeedForward`."""
+    layers: list[Any] = _load("pretrained.weights", ()).llama_feedforward(
+        Checkpoint(str(checkpoint), offline)
+    )
+    return layers
+
+
+def load_model(
+    source: PathLike,
+    settings: Changes = None,
+    *,
+    plugins: Sequence[PathLike] = (),
+    offline: bool = False,
+) -> Any:
+    """A run, a GPT-2 or a timm Mixer as a Keras model from raw pixels or token ids to logits."""
+    opened, chosen = _trained(source, settings, plugins, offline)
+    return _load("workflows.saved", plugins).load(opened, chosen).whole_model()
 
 
 def describe(
@@ -109,8 +175,8 @@ def describe(
 def ablate(study: PathLike | None = None, settings: Changes = None, **options: Any) -> Record:
     """Run a study, named or in a YAML file, and return its results. `settings` go to all arms.
 
-    The options are the command's flags: `config`, `seeds`, `budget`, `split`, `dry_run`, `jobs`,
-    `workdir`, `plugins`, `resume` and `offline`.
+    The options are the command's flags: `config`, `seeds`, `budget`, `repeat`, `split`,
+    `dry_run`, `jobs`, `workdir`, `plugins`, `resume` and `offline`.
     """
     from ffn_lab.studies.request import Request
 
@@ -165,20 +231,22 @@ def _load(module: str, plugins: Sequence[PathLike]) -> Any:
     return importlib.import_module(f"ffn_lab.{module}")
 
 
-def _saved_run(
-    run: PathLike, changes: Changes, plugins: Sequence[PathLike]
-) -> tuple[RunFolder, Config]:
-    """A run's settings, on this machine's devices, with the changes that leave its model alone."""
-    folder = RunFolder.existing(run)
-    stored = folder.config()
-    for name in plugin_files.changed(stored.plugins, plugins):
-        warn(f"The plug-in {name} has changed since this run was trained.")
+def _trained(
+    name: PathLike,
+    changes: Changes,
+    plugins: Sequence[PathLike],
+    offline: bool,
+    *,
+    needs_data: bool = False,
+    also_free: tuple[str, ...] = (),
+) -> tuple[RunFolder | Checkpoint, Config]:
+    """A trained model and its settings, with the changes that leave its weights' meaning alone."""
     given = requests.gather(None, None, changes)
-    free = (*requests.FREE_ON_RESUME, "data.dataset", "train.batch_size", "train.precision")
-    if fixed := [key for key in given if not key.startswith(free)]:
-        raise InputError(f"{fixed[0]} belongs to the trained model, and cannot be changed now.")
-    if str(given.get("train.precision")).lower() == "auto":
-        del given["train.precision"]
-    return folder, known.replace(
-        stored, {"runtime.device": "auto", "runtime.replicas": None} | given
-    )
+    if not architectures.is_checkpoint(str(name)):
+        folder = RunFolder.existing(name)
+        return folder, requests.reopened_config(folder.config(), given, plugins, also_free)
+    if needs_data and "data.dataset" not in given:
+        raise InputError(f"{name} comes with no data. Add --dataset.")
+    checkpoint = Checkpoint(str(name), offline)
+    own = known.validate(architectures.read(checkpoint).settings | {"train.batch_size": 8})
+    return checkpoint, requests.reopened_config(own, given, plugins, (*also_free, "model.context"))

@@ -49,9 +49,14 @@ class Section(BaseModel):
     )
 
 
+def is_text(dataset: object) -> bool:
+    name = str(dataset).strip().lower()
+    return name.endswith((".txt", ".text", ".md")) or name.replace("-", "_") == "tiny_shakespeare"
+
+
 class ModelConfig(Section):
     name: str = "residual"
-    stem: Annotated[Literal["flatten", "patches"], Word] = "flatten"
+    stem: Annotated[Literal["flatten", "patches", "tokens"], Word] = "flatten"
     patch: Extent = None
     patch_overlap: Annotated[int, Number, Field(ge=0, le=256)] = 0
     positions: bool = False
@@ -62,8 +67,12 @@ class ModelConfig(Section):
     block_args: dict[str, JsonValue] = {}
     expansion: Annotated[Positive, Field(le=1024)] = 4.0
     activation: Activation = "gelu"
-    token_mixing: Annotated[Literal["none", "mlp", "linear", "gating", "pool"], Word] = "none"
+    token_mixing: Annotated[
+        Literal["none", "mlp", "linear", "gating", "pool", "attention"], Word
+    ] = "none"
     token_hidden: Size = 64
+    heads: Annotated[Size, Field(le=1024)] = 4
+    context: Annotated[Size, Field(le=65536)] = 64
     norm: Annotated[Literal["layer", "rms", "none"], Word] = "layer"
     norm_position: Annotated[Literal["pre", "post", "sandwich"], Word] = "pre"
     norm_epsilon: Positive = 1e-6
@@ -74,6 +83,7 @@ class ModelConfig(Section):
     init: Annotated[Literal["glorot", "lecun", "he", "orthogonal", "normal"], Word] = "glorot"
     zero_branch: bool = False
     zero_head: bool = False
+    init_from: Annotated[str, Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
     def _can_work_together(self) -> Self:
@@ -91,6 +101,11 @@ class ModelConfig(Section):
         if self.stem == "flatten" and (self.token_mixing != "none" or self.positions):
             key = "positions" if self.positions else "token_mixing"
             raise ValueError(f"model.{key} needs tokens. Set model.stem=patches, or use the mixer.")
+        if self.stem == "tokens" and self.token_mixing not in ("attention", "none"):
+            raise ValueError(
+                f"model.token_mixing={self.token_mixing} would let a token see the ones after it, "
+                "which it has to predict. On text, use --model=transformer."
+            )
         if self.block == "dense" and self.stem != "flatten":
             raise ValueError("model.block=dense is the classic MLP. It needs model.stem=flatten.")
         return self
@@ -100,10 +115,14 @@ class ModelConfig(Section):
         """The settings that this kind of model does not read."""
         if self.block == "dense":
             read = {"name", "stem", "block", "hidden", "activation", "dropout", "init", "zero_head"}
-            return set(type(self).model_fields) - read
+            return set(type(self).model_fields) - read - {"init_from"}
         unused = {"hidden"}
         if self.stem != "patches":
             unused |= {"patch", "patch_overlap"}
+        if self.stem != "tokens":
+            unused |= {"context"}
+        if self.token_mixing != "attention":
+            unused |= {"heads"}
         if self.token_mixing not in ("mlp", "gating"):
             unused |= {"token_hidden"} if self.block == "ffn" else {"token_hidden", "activation"}
         return unused
@@ -114,6 +133,7 @@ class DataConfig(Section):
     data_dir: str | None = None
     image_size: Extent = None
     stream: Annotated[bool | None, BeforeValidator(lambda v: None if v == "auto" else v)] = None
+    tokens: Annotated[Literal["characters", "bytes"], Word] = "characters"
     train_examples: Annotated[Count | None, Number] = None
     label_noise: Probability = 0.0
     permute_pixels: bool = False
@@ -181,3 +201,20 @@ class Config(Section):
     runtime: RuntimeConfig = RuntimeConfig()
     # File name → SHA-256. A record only: nothing stored ever causes an import.
     plugins: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _model_suits_data(self) -> Self:
+        if not is_text(self.data.dataset):
+            if self.model.stem == "tokens" and self.data.dataset:
+                raise ValueError("This model reads text. Give --dataset a .txt file.")
+            return self
+        if self.model.stem != "tokens":
+            raise ValueError(
+                f"model.stem={self.model.stem} would let a token see the ones after it, which it "
+                "has to predict. On text, use --model=transformer."
+            )
+        for_images = ["image_size", "stream", "train_examples", "label_noise", "permute_pixels"]
+        for_images += ["shift", "flip", "erase", "mixup"] * self.data.augment
+        if used := [key for key in for_images if getattr(self.data, key)]:
+            raise ValueError(f"data.{used[0]} does not apply to a text. Leave it out.")
+        return self

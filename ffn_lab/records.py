@@ -140,7 +140,7 @@ class Folder:
 _OUR_NAMES = (
     *("data.json", "summary.json", "metrics.jsonl", "model.keras", "checkpoints", "tensorboard"),
     *("trials", "results.json", "results.csv", "results.md", "results.tex", "report.html"),
-    *("study.yaml", "figures", "probes.jsonl"),
+    *("study.yaml", "figures", "probes.jsonl", "inspect.html", "inspect.json"),
 )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ffn_lab import plugins, settings
-from ffn_lab.config import Config
+from ffn_lab.config import Config, ModelConfig
 from ffn_lab.console import warn
 from ffn_lab.errors import InputError, either
 from ffn_lab.settings import Settings
@@ -38,9 +38,10 @@ def new_config(given: Settings, plugin_files: Sequence[PathLike]) -> Config:
     config = settings.resolve(given)
     for name in plugins.changed(config.plugins, plugin_files):
         warn(f"The plug-in {name} has changed since these settings were stored.")
-    preset = settings.resolve({"model.name": config.model.name}).model
+    preset = settings.preset(config.model.name, config.data.dataset)
     for key in sorted(config.model.unused):
-        if getattr(config.model, key) != getattr(preset, key):
+        usual = preset.get(f"model.{key}", getattr(ModelConfig(), key))
+        if getattr(config.model, key) != getattr(ModelConfig.model_validate({key: usual}), key):
             warn(f"model.{key} has no effect on this {config.model.name} model.")
     return config.model_copy(update={"plugins": plugins.fingerprints(plugin_files)})
 
@@ -72,6 +73,20 @@ def resumed_config(stored: Config, given: Settings, plugin_files: Sequence[PathL
     )
 
 
+def reopened_config(
+    stored: Config, given: Settings, plugin_files: Sequence[PathLike], also_free: tuple[str, ...]
+) -> Config:
+    """The settings of a trained model, on this machine's devices."""
+    for name in plugins.changed(stored.plugins, plugin_files):
+        warn(f"The plug-in {name} has changed since this run was trained.")
+    free = (*FREE_ON_RESUME, "data.dataset", "train.batch_size", "train.precision", *also_free)
+    if fixed := [key for key in given if not key.startswith(free)]:
+        raise InputError(f"{fixed[0]} belongs to the trained model, and cannot be changed now.")
+    config = settings.replace(stored, {"runtime.device": "auto", "runtime.replicas": None} | given)
+    is_open = config.train.precision == "auto"
+    return settings.replace(config, {"train.precision": "float32"}) if is_open else config
+
+
 def folder_to_resume(workdir: PathLike | None) -> PathLike:
     if workdir is None:
         raise InputError("--resume needs --workdir=DIR, the folder to go on with.")
@@ -89,7 +104,7 @@ def _same(key: str, stored: Any, given: Any) -> bool:
     """Whether a given value is one that was resolved to the stored one."""
     if given in (None, "auto") and stored is not None:
         return key in _FILLED_IN
-    if key == "data.dataset":
+    if key in ("data.dataset", "model.init_from"):
         path = os.path.realpath(os.path.expanduser(given))
         return stored in (given, path, given.lower().replace("-", "_"))
     if key == "model.patch" and stored:

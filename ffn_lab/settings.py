@@ -7,12 +7,11 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ffn_lab import yaml_text
-from ffn_lab.config import Config
+from ffn_lab.config import Config, is_text
 from ffn_lab.errors import InputError, suggestion
 
 Settings = dict[str, Any]
 
-DEFAULT_MODEL = "mixer"
 _PACKAGE = Path(__file__).parent
 # A wheel holds configs/ inside the package, a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -67,12 +66,27 @@ def read(path: Path) -> Settings:
     return settings
 
 
-def preset(name: object) -> Settings:
+def preset(name: object, dataset: object = None) -> Settings:
+    """A model's settings. On a text, its patches become tokens, and text/ may change more."""
     presets = {path.stem: path for path in (CONFIGS / "models").glob("*.yaml")}
     known = str(name).strip().lower()
     if known not in presets:
         raise InputError(f"There is no model named {name}. {suggestion(known, presets)}")
-    return read(presets[known]) | {"model.name": known}
+    chosen = read(presets[known]) | {"model.name": known}
+    if is_text(dataset) and chosen.get("model.stem") == "patches":
+        on_text = CONFIGS / "models" / "text" / f"{known}.yaml"
+        chosen |= {"model.stem": "tokens", "data.image_size": None}
+        chosen |= read(on_text) if on_text.exists() else {}
+    return chosen
+
+
+def default_model(dataset: object) -> str:
+    return "transformer" if is_text(dataset) else "mixer"
+
+
+def recipe(dataset: object) -> Settings:
+    """The defaults that follow from the kind of data."""
+    return read(CONFIGS / "text.yaml") if is_text(dataset) else {}
 
 
 def layered(*layers: Settings) -> Settings:
@@ -87,7 +101,8 @@ def layered(*layers: Settings) -> Settings:
 
 def resolve(given: Settings) -> Config:
     """Defaults, then the preset that `model.name` names, then the given settings."""
-    base = preset(given.get("model.name", DEFAULT_MODEL))
+    dataset = given.get("data.dataset")
+    base = recipe(dataset) | preset(given.get("model.name", default_model(dataset)), dataset)
     return validate(base | layered(given) | {"model.name": base["model.name"]})
 
 

@@ -17,6 +17,7 @@ class DataSpec(BaseModel):
     classes: tuple[str, ...]
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    tokens: str | None = None  # How a text was cut. Its classes are then the vocabulary.
     fingerprint: str = ""
 
 

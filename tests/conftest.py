@@ -22,8 +22,10 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def loopback_only(monkeypatch):
+def loopback_only(monkeypatch, request):
     resolve = socket.getaddrinfo
+    if request.node.get_closest_marker("hub"):
+        return
 
     def guarded(host, *args, **kwargs):
         if host not in ("127.0.0.1", "localhost", "::1"):

@@ -1,12 +1,16 @@
 """Builders and readers that several test files share."""
 
+import contextlib
+import functools
 import gzip
+import http.server
 import json
 import os
 import socket
 import struct
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,7 +20,7 @@ from ffn_lab import settings
 from ffn_lab.config import RuntimeConfig
 from ffn_lab.records import RunFolder
 from ffn_lab.training import batches, checkpoints, cluster
-from ffn_lab.workflows.train import Session
+from ffn_lab.workflows.session import Session
 
 ROOT = Path(__file__).parent.parent
 TINY = {
@@ -76,6 +80,24 @@ def idx_folder(folder, count=300, shape=(6, 8), suffix=""):
         write_idx(folder / f"{split}-images-idx3-ubyte{suffix}", images)
         write_idx(folder / f"{split}-labels-idx1-ubyte{suffix}", labels)
     return folder
+
+
+def verses(folder):
+    """A text of a few words in random order: spelling can be learned, the next word cannot."""
+    words = np.random.default_rng(0).choice(["sun ", "moon ", "café\n", "<b> "], 1500)
+    (folder / "verses.txt").write_text("".join(words), encoding="utf-8")
+    return folder / "verses.txt"
+
+
+@contextlib.contextmanager
+def serving(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
 
 
 def launch(*arguments, env=None, **options):

@@ -19,6 +19,7 @@ COMMANDS = {
     "report": "the report of a run or a study, again, from its files",
     "inspect": "what each block of a run does",
     "evaluate": "score a saved run",
+    "predict": "continue a prompt with a language model",
     "demo": "a small exact demonstration, with figures",
 }
 

@@ -1,7 +1,7 @@
 """Run a study: a YAML file of your own (see docs/studies.md), or one of these.
 
 ladder, depth, width_vs_depth, expansion, activation, gating, norm, token_mixing,
-pixel_shuffle, memorization
+pixel_shuffle, memorization, ffn_in_transformer, attention_vs_mixer
 
 python run.py ablate gating --dry_run
 python run.py ablate --resume --workdir=runs/NAME
@@ -27,6 +27,7 @@ def study_options(options: SimpleNamespace) -> dict[str, Any]:
         "config",
         "seeds",
         "budget",
+        "repeat",
         "split",
         "dry_run",
         "jobs",

@@ -1,6 +1,7 @@
 """Score the best model of a saved run, on the test split by default.
 
 python run.py evaluate runs/NAME --split=validation
+python run.py evaluate hf:distilbert/distilgpt2 --dataset=FILE.txt
 """
 
 from types import SimpleNamespace
@@ -8,9 +9,10 @@ from types import SimpleNamespace
 from ffn_lab import api
 from ffn_lab.cli import flags
 from ffn_lab.records import Record
+from ffn_lab.report import tables
 
 ARGUMENT = "RUN"
-FLAGS = ("split", *flags.DATA, "plugin", "batch_size", "precision", "device", "replicas")
+FLAGS = ("split", *flags.DATA, "set", "plugin", "batch_size", "precision", "device", "replicas")
 
 
 def run(options: SimpleNamespace) -> Record:
@@ -21,8 +23,5 @@ def run(options: SimpleNamespace) -> Record:
         plugins=options.plugin,
         offline=options.offline,
     )
-    print(
-        f"{result['split'].capitalize()} accuracy {result['accuracy']:.2%}, loss "
-        f"{result['loss']:.4f}, on {result['examples']:,} examples of {result['dataset']}"
-    )
+    print(f"{result['split'].capitalize()} {tables.scores(result)} of {result['dataset']}")
     return result

@@ -27,13 +27,13 @@ def _switch(text: str) -> Flag:
 FLAGS = {
     "model": Flag(
         "NAME",
-        "mlp, plain, residual, mixer (the default), or a published size: mixer_s32, mixer_s16, "
-        "mixer_b32, mixer_b16, mixer_l16",
+        "mlp, plain, residual, mixer (the default), transformer (the default on text), or a "
+        "published size: mixer_s32, mixer_s16, mixer_b32, mixer_b16, mixer_l16",
     ),
     "dataset": Flag(
-        "NAME|DIR",
-        "a labelled image data set of TensorFlow Datasets, digits, or a folder of IDX files "
-        "(default: fashion_mnist)",
+        "NAME|PATH",
+        "a labelled image data set of TensorFlow Datasets, digits, a folder of IDX files, a .txt "
+        "file, or tiny_shakespeare (default: fashion_mnist)",
         "data.dataset",
     ),
     "data_dir": Flag(
@@ -72,6 +72,18 @@ FLAGS = {
     "split": Flag("train|validation|test", "the split to score"),
     "input_shape": Flag("H,W,C", "the shape of one example, such as 224,224,3 or 40,1"),
     "classes": Flag("N", "the number of classes", define=absl.DEFINE_integer),
+    "init_from": Flag(
+        "RUN|DIR|hf:NAME",
+        "start from one of our runs, or from a Mixer in timm's format",
+        "model.init_from",
+    ),
+    "repeat": Flag(
+        "KEY=A,B,...", "do the whole study at each of these values, as in model.width=32,64"
+    ),
+    "length": Flag("N", "tokens to add (default: 200)", define=absl.DEFINE_integer),
+    "temperature": Flag(
+        "T", "0 takes the likeliest token (default: 0.8)", define=absl.DEFINE_float
+    ),
     "widths": Flag("2,3,1", "the widths of the input, the hidden layers and the output"),
     "weights": Flag(
         "FILE|TEXT",
@@ -86,7 +98,7 @@ FLAGS = {
 }
 ALWAYS = ("json", "verbose")
 DATA = ("dataset", "data_dir", "offline")
-STUDY = ("seeds", "budget", "split", "dry_run", "jobs")
+STUDY = ("seeds", "budget", "repeat", "split", "dry_run", "jobs")
 RECIPE = ("config", "set", "plugin", "seed", "epochs", "steps", "batch_size", "precision")
 
 
@@ -109,9 +121,12 @@ def parse(name: str, command: ModuleType, arguments: list[str]) -> SimpleNamespa
         raise InputError(f"{name} has no flag --{error.flagname}. {hint}") from None
     except absl.Error as error:
         raise InputError(f"{error}. See `{name} --help`.") from None
-    is_optional = command.ARGUMENT.startswith("[")
-    if len(positional) != bool(command.ARGUMENT) and (positional or not is_optional):
-        wanted = f"one {command.ARGUMENT}" if command.ARGUMENT else "flags only, after its name"
+    words = command.ARGUMENT.split()  # Such as `RUN`, `[STUDY]` or `RUN PROMPT...`.
+    least = sum(not word.startswith("[") for word in words)
+    if len(positional) < least or (
+        len(positional) > len(words) and not command.ARGUMENT.endswith("...")
+    ):
+        wanted = command.ARGUMENT or "flags only, after its name"
         raise InputError(
             f"{name} takes {wanted}, and got {' '.join(positional) or 'none'}. See `{name} --help`."
         )
@@ -127,7 +142,9 @@ def parse(name: str, command: ModuleType, arguments: list[str]) -> SimpleNamespa
     if options.get("epochs") and options.get("steps"):
         raise InputError("--epochs and --steps both set the length of training. Give one.")
     options |= {"plugin": options.get("plugin") or [], "settings": chosen}
-    return SimpleNamespace(**options, argument=positional[0] if positional else None)
+    return SimpleNamespace(
+        **options, argument=positional[0] if positional else None, others=positional[1:]
+    )
 
 
 def help_text(name: str, command: ModuleType, commands: dict[str, str]) -> str:

@@ -1,6 +1,7 @@
 """Write a page on what each block of a saved run does: inspect.html, and inspect.json.
 
 python run.py inspect runs/NAME
+python run.py inspect hf:distilbert/distilgpt2 --dataset=FILE.txt
 """
 
 from types import SimpleNamespace
@@ -11,10 +12,11 @@ from ffn_lab.console import show_table
 from ffn_lab.records import Record
 
 ARGUMENT = "RUN"
-FLAGS = ("split", *flags.DATA, "plugin", "device")
+FLAGS = ("split", *flags.DATA, "set", "plugin", "workdir", "device")
 _COLUMNS = {
     "probe_accuracy": "{:.1%}",
     "loss_without": "{:.3f}",
+    "sparsity": "{:.0%}",
     "effective_rank": "{:.1f}",
     "dead_share": "{:.0%}",
 }
@@ -25,6 +27,7 @@ def run(options: SimpleNamespace) -> Record:
         options.argument,
         options.settings,
         split=options.split or "validation",
+        workdir=options.workdir,
         plugins=options.plugin,
         offline=options.offline,
     )

@@ -11,9 +11,19 @@ from types import SimpleNamespace
 from ffn_lab import api, startup
 from ffn_lab.cli import flags
 from ffn_lab.records import Record
+from ffn_lab.report import tables
 
 ARGUMENT = ""
-FLAGS = ("model", *flags.DATA, *flags.RECIPE, "workdir", "resume", "device", "replicas")
+FLAGS = (
+    "model",
+    "init_from",
+    *flags.DATA,
+    *flags.RECIPE,
+    "workdir",
+    "resume",
+    "device",
+    "replicas",
+)
 
 
 def run(options: SimpleNamespace) -> Record:
@@ -26,14 +36,13 @@ def run(options: SimpleNamespace) -> Record:
         resume=options.resume,
         offline=options.offline,
     )
-    test = summary["test"]
     if "diagnosis" in summary:
         print(summary["diagnosis"])
     print(
-        f"Test accuracy {test['accuracy']:.2%}, loss {test['loss']:.4f}, on {test['examples']:,} "
-        f"examples of {summary['dataset']} (step {summary['best_step']:,}, the best on validation "
-        f"at {summary['validation']['accuracy']:.2%})"
+        f"Validation {tables.scores(summary['validation'])}, "
+        f"at its best step, {summary['best_step']:,}"
     )
+    print(f"Test {tables.scores(summary['test'])} of {summary['dataset']}")
     if startup.place_in_job()[0] == 0:
         print(f"Folder: {summary['workdir']}")
         print(f"Curves: tensorboard --logdir {shlex.quote(summary['workdir'])}")

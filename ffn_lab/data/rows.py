@@ -94,11 +94,13 @@ class Dataset:
     train: Split
     validation: Split
     test: Split
+    epoch: int  # Training examples in one pass. A text's windows overlap, so it has more.
+    counts: np.ndarray  # Of each class, in the training split.
 
     @property
     def learned_loss(self) -> float:
         """A loss below this is clearly better than guessing from how common each class is."""
-        return 0.9 * float(stats.entropy(np.bincount(self.train.labels)))
+        return 0.9 * float(stats.entropy(self.counts))
 
 
 @dataclass(frozen=True)

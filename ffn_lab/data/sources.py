@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ffn_lab.config import DataConfig
+from ffn_lab.config import DataConfig, is_text
 from ffn_lab.console import warn
-from ffn_lab.data import idx, splits
+from ffn_lab.data import idx, splits, text
 from ffn_lab.data.rows import Dataset, InMemory, Readers, Source, Split
 from ffn_lab.errors import DataUnavailableError, InputError
 from ffn_lab.startup import flag_in_environment
@@ -29,12 +29,19 @@ FASHION_CLASSES = (
 
 
 def load(
-    config: DataConfig, *, offline: bool = False, readers: Readers | None = None
+    config: DataConfig,
+    *,
+    offline: bool = False,
+    readers: Readers | None = None,
+    context: int = 64,
+    tokenizer: text.Tokenizer | None = None,
 ) -> tuple[Dataset, str]:
     """The data, and the value of `data.dataset` that names it from any folder."""
     offline = offline or flag_in_environment("FFN_LAB_OFFLINE")
     readers = readers or Readers()
     name = canonical(config.dataset or DEFAULT)
+    if is_text(name):
+        return _text(name, config, offline, tokenizer or config.tokens, context), name
     try:
         source = _source(name, config, offline, readers)
     except DataUnavailableError as error:
@@ -52,10 +59,10 @@ def canonical(dataset: str) -> str:
     """An absolute path, or a name in TFDS's spelling. `./digits` is a folder, `digits` is not."""
     name = dataset.strip().lower().replace("-", "_")
     path = Path(dataset).expanduser()
-    if name not in (DEFAULT, "digits") and os.path.exists(path):
+    if name not in (DEFAULT, "digits", "tiny_shakespeare") and os.path.exists(path):
         return str(path.resolve())
-    if dataset.startswith((".", "/", "~")):
-        raise InputError(f"There is no folder {dataset}.")
+    if dataset.startswith((".", "/", "~")) or (is_text(dataset) and "." in dataset):
+        raise InputError(f"There is no folder or file {dataset}.")
     return name if "/" not in name else dataset
 
 
@@ -65,13 +72,10 @@ def _source(name: str, config: DataConfig, offline: bool, readers: Readers) -> S
     if os.path.isabs(name):
         if not os.path.isdir(name):
             raise InputError(
-                f"{name} is a file. --dataset takes a folder of IDX files, a TFDS name, or digits."
+                f"{name} is a file. --dataset takes a .txt file, a folder of IDX files or a name."
             )
         return idx.load(Path(name), config.stream, readers)
-    data_dir = config.data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
-    if "://" in data_dir:
-        raise InputError(f"{data_dir} is not on this machine. Copy or mount it, and give its path.")
-    data_dir = os.path.expanduser(data_dir)
+    data_dir = _data_dir(config)
     # Debian's files are recompressed, so TFDS's checksums reject them. They are read as IDX.
     is_prepared = name == DEFAULT and any(Path(data_dir, name).glob("[0-9]*/dataset_info.json"))
     if name == DEFAULT and not is_prepared and (folder := _debian_copy()):
@@ -80,6 +84,24 @@ def _source(name: str, config: DataConfig, offline: bool, readers: Readers) -> S
     from ffn_lab.data import tfds_source  # Takes seconds to import.
 
     return tfds_source.load(name, data_dir, config, offline, readers)
+
+
+def _text(
+    name: str, config: DataConfig, offline: bool, tokens: text.Tokenizer | str, context: int
+) -> Dataset:
+    if os.path.isabs(name):
+        return text.dataset(Path(name).name, name, text.read(Path(name)), tokens, context)
+    from ffn_lab.data import tfds_source
+
+    content = tfds_source.whole_text(name, _data_dir(config), offline)
+    return text.dataset(name, "TFDS", content, tokens, context)
+
+
+def _data_dir(config: DataConfig) -> str:
+    data_dir = config.data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+    if "://" in data_dir:
+        raise InputError(f"{data_dir} is not on this machine. Copy or mount it, and give its path.")
+    return os.path.expanduser(data_dir)
 
 
 def _debian_copy() -> Path | None:

@@ -41,12 +41,17 @@ def finish(source: Source, config: DataConfig) -> Dataset:
         raise InputError(f"{source.name} has one class only. There is nothing to tell apart.")
     if config.label_noise:
         train = _relabel(train, config.label_noise, len(source.classes))
-    return Dataset(_spec(source, train), source.origin, train, validation, test)
+    spec, counts = _spec(source, train), np.bincount(train.labels)
+    return Dataset(spec, source.origin, train, validation, test, len(train), counts)
 
 
 def sample(split: Split, count: int) -> Split:
     """A fixed sample with the split's mix of classes; the whole split if it is no larger."""
-    return _divide(split, count)[0]
+    if split.labels.ndim == 1:
+        return _divide(split, count)[0]
+    # Windows of a text. The last may be partly padding.
+    whole = len(split) - int(len(split) > 1 and split.labels[-1, -1] < 0)
+    return split.subset(np.linspace(0, whole - 1, min(count, whole)).astype(int))
 
 
 def _divide(split: Split, count: int) -> tuple[Split, Split]:

@@ -58,6 +58,14 @@ def load(name: str, data_dir: str, config: DataConfig, offline: bool, readers: R
     return Source(name, f"TFDS, {builder.data_dir}", classes, **splits)
 
 
+def whole_text(name: str, data_dir: str, offline: bool) -> bytes:
+    """TFDS keeps tiny_shakespeare as three consecutive pieces, one a split."""
+    builder = tfds_download.find_builder(name, data_dir)
+    tfds_download.prepare(builder, offline)
+    pieces = (builder.as_dataset(split) for split in ("train", "validation", "test"))
+    return b"".join(row["text"] for piece in pieces for row in piece.as_numpy_iterator())
+
+
 def _keys(builder: Any) -> tuple[str, str]:
     """The names of the image and of its label."""
     features = builder.info.features

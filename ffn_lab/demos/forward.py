@@ -53,7 +53,10 @@ def _draw(x: np.ndarray, weights: Weights, layers: list[Record], activation: str
         shades = [figures.BAD if s > 0 else figures.NEUTRAL for s in strengths.ravel()]
         axes.add_collection(
             LineCollection(
-                segments, colors=shades, linewidths=0.3 + 2.5 * np.abs(strengths).ravel(), alpha=0.6
+                np.array(segments, float).tolist(),
+                colors=shades,
+                linewidths=0.3 + 2.5 * np.abs(strengths).ravel(),
+                alpha=0.6,
             )
         )
     labels = [[(text(value), False) for value in x]]

@@ -10,40 +10,63 @@ import keras
 from ffn_lab.config import Config, ModelConfig
 from ffn_lab.errors import InputError, either, first_line, suggestion
 from ffn_lab.layers import parts, patches, registry, token_mixing
+from ffn_lab.layers.attention import SelfAttention, TokenEmbedding
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
 from ffn_lab.layers.inputs import Standardize
 from ffn_lab.layers.mixer import MixerBlock
 from ffn_lab.layers.residual import Residual
 from ffn_lab.spec import DataSpec, dimensions
 
+_TOKEN_MIXERS = (
+    SelfAttention,
+    token_mixing.TokenMixing,
+    token_mixing.TokenLinear,
+    token_mixing.SpatialGating,
+    token_mixing.TokenPooling,
+)
+
 
 def build_core(
     model: ModelConfig, spec: DataSpec, *, seed: int | None = None, precision: str = "float32"
 ) -> keras.Model:
-    """The numeric part of a model: standardised float32 inputs in, float32 logits out."""
+    """The numeric part of a model: standardised inputs or token ids in, float32 logits out."""
     if seed is not None:
         keras.utils.set_random_seed(seed)
     with _precision(precision), _blaming_the_block(model):
-        x = inputs = keras.Input(spec.input_shape, name="standardised")
+        x = inputs = _input(spec, "int32" if spec.tokens else "float32", "standardised")
         for layer in (*_stem(model, spec), *_blocks(model), *_head(model, spec)):
             x = layer(x)
-        return keras.Model(inputs, x, name="core")
+        core = keras.Model(inputs, x, name="core")
+    if seed is not None and model.zero_branch:
+        # Keras's attention takes one initialiser for all four of its maps.
+        for variable in core.weights:
+            if variable.path.endswith("attention_output/kernel"):
+                variable.assign(keras.ops.zeros(variable.shape))
+    return core
 
 
-def preprocessor(config: Config, spec: DataSpec) -> Standardize:
-    permute = config.data.permute_pixels
-    return Standardize(spec.mean, spec.std, permute=permute, name="preprocess")
+def preprocessor(config: Config, spec: DataSpec) -> keras.Layer:
+    if spec.tokens:
+        return keras.layers.Identity(name="preprocess")
+    return Standardize(spec.mean, spec.std, permute=config.data.permute_pixels, name="preprocess")
 
 
 def with_preprocessor(core: keras.Model, config: Config, spec: DataSpec) -> keras.Model:
     """The model that is saved: raw inputs in, logits out."""
-    raw = keras.Input(spec.input_shape, dtype=spec.input_dtype, name="inputs")
+    raw = _input(spec, spec.input_dtype, "inputs")
     return keras.Model(raw, core(preprocessor(config, spec)(raw)), name="ffn_lab")
 
 
 def part_of(layer: keras.Layer) -> str:
     """Which of stem, blocks and head a core's layer belongs to."""
     return {"stem": "stem", "block": "blocks", "head": "head"}[layer.name.split("_")[0]]
+
+
+def is_feedforward(piece: keras.Layer) -> bool:
+    """Whether a layer of the core, or half of a MixerBlock, is a block that mixes no tokens."""
+    if isinstance(piece, Residual):
+        return not isinstance(piece.branch, _TOKEN_MIXERS)
+    return isinstance(piece, HiddenLayer)
 
 
 def patch_size(model: ModelConfig, spec: DataSpec) -> tuple[int, ...]:
@@ -67,7 +90,17 @@ def patch_size(model: ModelConfig, spec: DataSpec) -> tuple[int, ...]:
     return patch
 
 
+def _input(spec: DataSpec, dtype: str, name: str) -> keras.KerasTensor:
+    """A text may have any length up to the context."""
+    return keras.Input((None,) if spec.tokens else spec.input_shape, dtype=dtype, name=name)
+
+
 def _stem(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
+    if model.stem == "tokens":
+        yield TokenEmbedding(
+            len(spec.classes), model.width, model.context, positions=model.positions, name="stem"
+        )
+        return
     if model.stem == "patches":
         yield patches.PatchEmbedding(
             model.width,
@@ -132,6 +165,10 @@ def _token_mixer(model: ModelConfig) -> keras.Layer | None:
         case "linear":
             init = "zeros" if model.zero_branch else model.init
             return token_mixing.TokenLinear(init=init, name="mixing")
+        case "attention":
+            return SelfAttention(
+                model.heads, causal=model.stem == "tokens", init=model.init, name="attention"
+            )
         case "pool":
             return token_mixing.TokenPooling(name="mixing")
     return None

@@ -21,6 +21,7 @@ class LayerCost:
     kind: str
     output_shape: tuple[int, ...]
     params: int
+    feedforward_params: int
     flops: int | None  # Twice the multiply-adds of one example's matrix products.
     activations: int  # About how many numbers one example leaves for the backward pass.
     hidden_matrices: tuple[tuple[int, int], ...]
@@ -39,6 +40,10 @@ class Cost:
     def flops(self) -> int | None:
         counts = [layer.flops for layer in self.layers]
         return None if None in counts else sum(filter(None, counts))
+
+    @property
+    def feedforward_share(self) -> float:
+        return sum(layer.feedforward_params for layer in self.layers) / self.params
 
     @property
     def activations(self) -> int:
@@ -69,7 +74,9 @@ def count(number: int | None) -> str:
 def measure(model: ModelConfig, spec: DataSpec) -> Cost:
     def outline() -> Cost:
         with keras.StatelessScope(initialize_variables=False):
-            return Cost(spec.input_shape, tuple(_layers(builder.build_core(model, spec))))
+            return Cost(
+                spec.input_shape, tuple(_layers(builder.build_core(model, spec), model.context))
+            )
 
     # Keras lists the variables that it has yet to allocate, one list a thread, and would allocate
     # these at its next chance. The list ends with the thread.
@@ -77,27 +84,32 @@ def measure(model: ModelConfig, spec: DataSpec) -> Cost:
         return thread.submit(outline).result()
 
 
-def _layers(core: keras.Model) -> Iterator[LayerCost]:
+def _layers(core: keras.Model, context: int) -> Iterator[LayerCost]:
     for layer in core.layers[1:]:
-        shape, output = (1, *layer.input.shape[1:]), tuple(layer.output.shape[1:])
+        shape = (1, *(size or context for size in layer.input.shape[1:]))
+        output = tuple(size or context for size in layer.output.shape[1:])
         pieces = [layer.tokens, layer.channels] if isinstance(layer, MixerBlock) else [layer]
         for piece in pieces:
             inner = piece.branch if isinstance(piece, Residual) else piece
             products = _multiply_adds(inner, shape)
-            params = sum(math.prod(weight.shape) for weight in piece.weights)
             hidden = _hidden_values(inner, shape) if inner is not piece else 0
             yield LayerCost(
                 name=layer.name if piece is layer else f"{layer.name}/{piece.name}",
                 part=builder.part_of(layer),
                 kind=type(inner).__name__,
+                feedforward_params=_params(inner) if builder.is_feedforward(piece) else 0,
                 output_shape=output,
-                params=params,
+                params=_params(piece),
                 flops=None if products is None else 2 * products,
                 activations=3 * math.prod(output) + 2 * hidden,
                 hidden_matrices=tuple(
                     tuple(w.shape) for w in piece.weights if w.ndim == 2 and inner is not piece
                 ),
             )
+
+
+def _params(layer: keras.Layer) -> int:
+    return sum(math.prod(weight.shape) for weight in layer.weights)
 
 
 def _hidden_values(branch: keras.Layer, shape: Shape) -> int:

@@ -1,11 +1,11 @@
 """What a trained model's blocks do: the measurements behind `inspect`."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
-from scipy.special import log_softmax
 from sklearn.linear_model import RidgeClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -21,49 +21,70 @@ class Sample:
     labels: np.ndarray
     batch_size: int
 
-    def batches(self) -> Iterator[np.ndarray]:
-        return (self.x[at : at + self.batch_size] for at in range(0, len(self.x), self.batch_size))
+    def batches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Inputs, and their labels in a row."""
+        for at in range(0, len(self.x), self.batch_size):
+            yield self.x[at : at + self.batch_size], self.labels[at : at + self.batch_size].ravel()
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One value a label: an image, or a token of a text."""
+
+    losses: np.ndarray
+    predicted: np.ndarray
+    confidence: np.ndarray
+
+    @classmethod
+    def of(cls, logits: tf.Tensor, labels: np.ndarray) -> "Outcomes":
+        scores = tf.nn.log_softmax(tf.reshape(logits, (len(labels), -1))).numpy()
+        return cls(-scores[np.arange(len(labels)), labels], scores.argmax(1), np.exp(scores.max(1)))
+
+    @classmethod
+    def joined(cls, parts: list["Outcomes"]) -> "Outcomes":
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 @dataclass(frozen=True)
 class Trace:
-    """One row an example. Streams are means over tokens, which is what the head reads."""
+    """One row a label. An image's stream is the mean over its tokens, as the head reads it."""
 
     streams: list[np.ndarray]  # After the stem, and after each block.
-    peaks: list[np.ndarray | None]  # Each block's hidden units, at their highest in the example.
-    logits: np.ndarray
+    peaks: list[np.ndarray | None]  # Each block's hidden units, at their highest in the row.
+    sparsity: list[float | None]  # The share of hidden values whose pre-activation is not positive.
+    outcomes: Outcomes
 
 
-def logits(anatomy: Anatomy, sample: Sample) -> np.ndarray:
-    return np.concatenate([anatomy.rest(anatomy.stem(x), 0) for x in sample.batches()])
-
-
-def trace(anatomy: Anatomy, sample: Sample) -> Trace:
-    def pooled(stream: tf.Tensor) -> np.ndarray:
-        return stream.numpy().reshape(len(stream), -1, stream.shape[-1]).mean(1)
-
-    streams, peaks, outputs = [], [], []
-    for x in sample.batches():
-        stream = anatomy.stem(x)
-        own_streams, own_peaks = [pooled(stream)], []
-        for tap in anatomy.taps(stream):
-            stream, post = tap.output, tap.post
-            own_streams.append(pooled(stream))
-            own_peaks.append(
-                None if post is None else post.numpy().reshape(len(x), -1, post.shape[-1]).max(1)
-            )
-        streams.append(own_streams)
-        peaks.append(own_peaks)
-        outputs.append(anatomy.head(stream))
-    return Trace(
-        [np.concatenate(parts) for parts in zip(*streams, strict=True)],
-        [None if parts[0] is None else np.concatenate(parts) for parts in zip(*peaks, strict=True)],
-        np.concatenate(outputs),
+def outcomes(anatomy: Anatomy, sample: Sample) -> Outcomes:
+    return Outcomes.joined(
+        [Outcomes.of(anatomy.rest(anatomy.stem(x), 0), y) for x, y in sample.batches()]
     )
 
 
-def losses(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    return -log_softmax(outputs, -1)[np.arange(len(labels)), labels]
+def trace(anatomy: Anatomy, sample: Sample) -> Trace:
+    streams: list[list[np.ndarray]] = [[] for _ in range(len(anatomy.blocks) + 1)]
+    peaks: list[list[np.ndarray]] = [[] for _ in anatomy.blocks]
+    off, parts = np.zeros(len(anatomy.blocks)), []
+    for x, labels in sample.batches():
+        stream = anatomy.stem(x)
+        streams[0].append(_by_label(stream, labels).mean(1))
+        for index, tap in enumerate(anatomy.taps(stream)):
+            stream = tap.output
+            streams[index + 1].append(_by_label(stream, labels).mean(1))
+            if tap.pre is not None and tap.post is not None:
+                peaks[index].append(_by_label(tap.post, labels).max(1))
+                off[index] += (tap.pre.numpy() <= 0).mean() * len(x) / len(sample.x)
+        parts.append(Outcomes.of(anatomy.head(stream), labels))
+    return Trace(
+        [np.concatenate(own) for own in streams],
+        [np.concatenate(own) if own else None for own in peaks],
+        [float(share) if own else None for share, own in zip(off, peaks, strict=True)],
+        Outcomes.joined(parts),
+    )
+
+
+def _by_label(values: tf.Tensor, labels: np.ndarray) -> np.ndarray:
+    return values.numpy().reshape(len(labels), -1, values.shape[-1])
 
 
 def linear_probe(
@@ -72,23 +93,26 @@ def linear_probe(
     """The accuracy of a ridge classifier on a frozen stream (Alain and Bengio 2016)."""
     if not (np.isfinite(fit_x).all() and np.isfinite(x).all()):
         return None
+    if len(np.unique(fit_labels)) < 2:
+        return None
     probe = make_pipeline(StandardScaler(), RidgeClassifier(alpha=0.01 * len(fit_x)))
-    return float(
-        probe.fit(fit_x.astype(np.float64), fit_labels).score(x.astype(np.float64), labels)
-    )
+    with warnings.catch_warnings(action="ignore"):  # A vocabulary has many rare classes.
+        return float(
+            probe.fit(fit_x.astype(np.float64), fit_labels).score(x.astype(np.float64), labels)
+        )
 
 
 def loss_without_each(anatomy: Anatomy, sample: Sample) -> list[float | None]:
     """The loss when the stream goes past one block. None for a block that changes the width."""
-    outputs: list[list[np.ndarray]] = [[] for _ in anatomy.blocks]
-    for x in sample.batches():
+    losses: list[list[np.ndarray]] = [[] for _ in anatomy.blocks]
+    for x, labels in sample.batches():
         stream = anatomy.stem(x)
         for index, block in enumerate(anatomy.blocks):
             after = block.layer(stream)
             if after.shape == stream.shape:
-                outputs[index].append(anatomy.rest(stream, index + 1).numpy())
+                losses[index].append(Outcomes.of(anatomy.rest(stream, index + 1), labels).losses)
             stream = after
-    return [float(losses(np.concatenate(o), sample.labels).mean()) if o else None for o in outputs]
+    return [float(np.concatenate(own).mean()) if own else None for own in losses]
 
 
 def top_examples(peaks: np.ndarray, units: int, examples: int) -> dict[int, list[int]]:
@@ -97,8 +121,8 @@ def top_examples(peaks: np.ndarray, units: int, examples: int) -> dict[int, list
     return {int(u): np.argsort(-peaks[:, u], kind="stable")[:examples].tolist() for u in chosen}
 
 
-def confusion(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def confusion(predicted: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
     """Counts, as true class × predicted class."""
-    counts = np.zeros((outputs.shape[-1],) * 2, np.int32)
-    np.add.at(counts, (labels, outputs.argmax(-1)), 1)
+    counts = np.zeros((classes, classes), np.int32)
+    np.add.at(counts, (labels, predicted), 1)
     return counts

@@ -10,16 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ffn_lab.layers import MixerBlock, Residual, token_mixing
+from ffn_lab.layers import MixerBlock, Residual
 from ffn_lab.layers.feedforward import HiddenLayer
 from ffn_lab.models import builder
-
-_TOKEN_MIXERS = (
-    token_mixing.TokenMixing,
-    token_mixing.TokenLinear,
-    token_mixing.SpatialGating,
-    token_mixing.TokenPooling,
-)
 
 
 @dataclass(frozen=True)
@@ -90,8 +83,7 @@ def _through(layers: list[keras.Layer], x: tf.Tensor) -> tf.Tensor:
 
 
 def _kind(piece: keras.Layer) -> str:
-    mixes = isinstance(getattr(piece, "branch", None), _TOKEN_MIXERS)
-    return "token_mixing" if mixes else "feedforward"
+    return "feedforward" if builder.is_feedforward(piece) else "token_mixing"
 
 
 def _tap(block: Block, x: tf.Tensor) -> Tap:

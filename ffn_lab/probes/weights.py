@@ -5,7 +5,7 @@ import numpy as np
 
 from ffn_lab.layers import PatchEmbedding
 from ffn_lab.layers.token_mixing import SpatialGating, TokenLinear, TokenMixing
-from ffn_lab.probes.taps import Anatomy
+from ffn_lab.probes.taps import Anatomy, Block
 
 MAX_FILTERS = 64
 
@@ -32,6 +32,17 @@ def token_filters(anatomy: Anatomy) -> dict[int, np.ndarray]:
             grid = anatomy.core.get_layer("stem").grid
             found[block.number] = _as_images(dense.kernel, (*grid, 1))
     return found
+
+
+def promoted_tokens(anatomy: Anatomy, block: Block, unit: int, count: int) -> list[int]:
+    """The tokens whose logits a hidden unit raises most by its direct path (Geva et al. 2022)."""
+    down = getattr(block.branch, "down", None)
+    if not isinstance(down, keras.layers.Dense):
+        return []
+    direction = down.kernel.value[unit][None, None]
+    # The final norm is affine up to a positive scale, and the difference takes its shift out.
+    logits = (anatomy.head(100 * direction) - anatomy.head(0 * direction)).numpy()[0, 0]
+    return np.argsort(-logits)[:count].tolist()
 
 
 def _as_images(kernel: keras.Variable, shape: tuple[int, ...]) -> np.ndarray:

@@ -5,7 +5,7 @@ import shlex
 from ffn_lab import yaml_text
 from ffn_lab.console import say
 from ffn_lab.records import Record, RunFolder
-from ffn_lab.report import figures, pages, profiles
+from ffn_lab.report import figures, pages, profiles, tables
 
 
 def write(folder: RunFolder) -> Record:
@@ -13,13 +13,10 @@ def write(folder: RunFolder) -> Record:
     summary = folder.summary() or {"status": "unfinished"}
     headline = f"{config.model.name}: the run is {summary['status']}."
     if test := summary.get("test"):
-        headline = f"{config.model.name} has a test accuracy of {test['accuracy']:.2%}."
+        headline = f"{config.model.name} in the test: {tables.scores(test)}."
     facts = [["data set", str(config.data.dataset)]]
     facts += [
-        [
-            f"{split} split",
-            f"accuracy {s['accuracy']:.2%}, loss {s['loss']:.4f}, {s['examples']:,} examples",
-        ]
+        [f"{split} split", tables.scores(s)]
         for split in ("train", "validation", "test")
         if (s := summary.get(split))
     ]

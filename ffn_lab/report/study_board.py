@@ -1,6 +1,5 @@
 """A study in TensorBoard: the HParams table, and each arm's mean and spread over seeds."""
 
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -23,18 +22,27 @@ def write(folder: Path, results: Record) -> None:
         shutil.rmtree(folder / name, ignore_errors=True)
     _layout(EventLog(folder / "arms"), results["metric"])
     tag = f"{results['split']}_{results['metric']}"
+    sessions = []
     for index, arm in enumerate(results["arms"]):
-        name = f"{index + 1:02}_{re.sub('[^A-Za-z0-9]+', '_', arm['name']).strip('_')[:40]}"
+        name = arm["folder"]
         _bands(EventLog(folder / "arms" / name), arm, results["metric"])
         own = {key: values[index] for key, values in results["differing_settings"].items()}
         for trial in arm["trials"]:
-            hparams = {"arm": arm["name"], "seed": trial["seed"]} | own
-            hparams["train.learning_rate"] = trial["learning_rate"]
-            session = f"{name}/seed_{trial['seed']}"
-            log = EventLog(folder / "hparams" / session)
-            _session(log, session, hparams, results["differing_settings"])
+            hparams = {
+                "arm": arm["name"],
+                "seed": trial["seed"],
+                "train.learning_rate": trial["learning_rate"],
+            }
             value = np.nan if trial["value"] is None else trial["value"]
-            log.scalars({tag: value, "params": arm["params"]}, 0)
+            sessions.append(
+                (
+                    f"{name}/seed_{trial['seed']}",
+                    hparams | own,
+                    {tag: value, "params": arm["params"]},
+                )
+            )
+    if sessions:
+        _table(folder / "hparams", sessions)
 
 
 def _bands(log: EventLog, arm: Record, metric: str) -> None:
@@ -61,18 +69,36 @@ def _layout(log: EventLog, metric: str) -> None:
     )
 
 
-def _session(log: EventLog, name: str, hparams: Record, columns: dict[str, list[Any]]) -> None:
-    """TensorBoard takes the table's columns from these values and the scalars beside them."""
-    start = plugin_data_pb2.SessionStartInfo(group_name=name)
-    for key, value in hparams.items():
-        if all(type(other) in (int, float) for other in columns.get(key, [value])):
-            start.hparams[key].number_value = value
+def _table(folder: Path, sessions: list[tuple[str, Record, Record]]) -> None:
+    """HParams, from each trial's name, settings and metrics."""
+    _, keys, tags = sessions[0]
+    experiment = api_pb2.Experiment(metric_infos=[{"name": {"tag": tag}} for tag in tags])
+    numeric = [key for key in keys if all(type(own[key]) in (int, float) for _, own, _ in sessions)]
+    for key in keys:
+        if key in numeric:
+            values = [own[key] for _, own, _ in sessions]
+            domain = {"min_value": min(values), "max_value": max(values)}
+            experiment.hparam_infos.add(
+                name=key, type=api_pb2.DATA_TYPE_FLOAT64, domain_interval=domain
+            )
         else:
-            start.hparams[key].string_value = study_text.setting(value)
-    end = plugin_data_pb2.SessionEndInfo(status=api_pb2.STATUS_SUCCESS)
-    for kind, info in (("session_start_info", start), ("session_end_info", end)):
-        content = plugin_data_pb2.HParamsPluginData(**{kind: info}).SerializeToString()
-        null = tensor_pb2.TensorProto(dtype=types_pb2.DT_FLOAT, float_val=[0])
-        log.write(
-            [Value(tag=f"_hparams_/{kind}", tensor=null, metadata=metadata("hparams", content))]
-        )
+            info = experiment.hparam_infos.add(name=key, type=api_pb2.DATA_TYPE_STRING)
+            info.domain_discrete.extend(
+                sorted({study_text.setting(own[key]) for _, own, _ in sessions})
+            )
+    _write_hparams(EventLog(folder), "experiment", experiment)
+    for name, own, metrics in sessions:
+        start, log = plugin_data_pb2.SessionStartInfo(group_name=name), EventLog(folder / name)
+        for key, value in own.items():
+            if key in numeric:
+                start.hparams[key].number_value = value
+            else:
+                start.hparams[key].string_value = study_text.setting(value)
+        _write_hparams(log, "session_start_info", start)
+        log.scalars(metrics, 0)
+
+
+def _write_hparams(log: EventLog, kind: str, message: Any) -> None:
+    content = plugin_data_pb2.HParamsPluginData(**{kind: message}).SerializeToString()
+    null = tensor_pb2.TensorProto(dtype=types_pb2.DT_FLOAT, float_val=[0])
+    log.write([Value(tag=f"_hparams_/{kind}", tensor=null, metadata=metadata("hparams", content))])

@@ -41,7 +41,9 @@ def by_factor(results: Record) -> bytes | None:
     ]
     if not numeric:
         return None
-    factor, scale = numeric[0], _scale(results)
+    factor, scale = numeric[-1], _scale(results)
+    # Across widths, the question is what the computation buys.
+    by_flops = factor == "model.width" and all(arm["flops_per_example"] for arm in arms)
     lines: dict[str, list[Record]] = {}
     for arm in sorted(arms, key=lambda arm: arm["factors"][factor]):
         rest = [
@@ -52,7 +54,7 @@ def by_factor(results: Record) -> bytes | None:
         lines.setdefault(", ".join(rest), []).append(arm)
     figure, (axes,) = figures.panels(1, 1, 9, 3.4)
     for index, members in enumerate(lines.values()):
-        x = [arm["factors"][factor] for arm in members]
+        x = [arm["flops_per_example"] if by_flops else arm["factors"][factor] for arm in members]
         axes.plot(
             x,
             scale * numbers([a["mean"] for a in members]),
@@ -68,10 +70,13 @@ def by_factor(results: Record) -> bytes | None:
                 color=colour(index),
             )
     levels = sorted({arm["factors"][factor] for arm in arms})
-    if levels[0] > 0 and levels[-1] >= 8 * levels[0]:
+    if by_flops or (levels[0] > 0 and levels[-1] >= 8 * levels[0]):
         figures.log_axis(axes.xaxis)
-    axes.set_xticks(levels, [f"{level:g}" for level in levels])
-    axes.set(xlabel=factor, ylabel=_label(results, results["split"]))
+    if not by_flops:
+        axes.set_xticks(levels, [f"{level:g}" for level in levels])
+    axes.set(
+        xlabel="FLOPs an example" if by_flops else factor, ylabel=_label(results, results["split"])
+    )
     if len(lines) > 1:
         figures.legend(figure, list(lines))
     return figures.png(figure)

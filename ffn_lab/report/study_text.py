@@ -53,7 +53,8 @@ def answer(results: Record) -> str:
     decided.sort(key=lambda d: -abs(d["mean"]))
     clauses = []
     for d in decided[:3]:
-        winner, loser = (d["arm"], d["baseline"])[:: 1 if d["verdict"] == "better" else -1]
+        names = [f"“{name}”" if " " in name else name for name in (d["arm"], d["baseline"])]
+        winner, loser = names if d["verdict"] == "better" else reversed(names)
         clauses.append(
             f"{winner} beats {loser} by {change(results, abs(d['mean']), '')} {unit(results)}"
         )

@@ -5,7 +5,7 @@ import html
 import io
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -16,6 +16,15 @@ _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "×": r"$\times$",
 }
+
+
+def scores(values: Mapping[str, float]) -> str:
+    """A split's scores in words."""
+    if "perplexity" in values:
+        return "loss {loss:.4f}, perplexity {perplexity:.2f}, on {examples:,} tokens".format(
+            **values
+        )
+    return "accuracy {accuracy:.2%}, loss {loss:.4f}, on {examples:,} examples".format(**values)
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:

@@ -52,18 +52,22 @@ class _Sizer:
 
 
 def match(
-    arms: Mapping[str, tuple[ModelConfig, DataSpec]], kind: str, amount: int | None
+    arms: Mapping[str, tuple[ModelConfig, DataSpec]], kind: str, amount: int | str | None
 ) -> tuple[dict[str, ModelConfig], int]:
-    """The resized arms, and the amount. With none given, it is the smallest arm's, or the nearest
-    above it that all arms can meet."""
+    """The resized arms, and the amount.
+
+    With no number it is the size of the "first" arm or else of the smallest, or the nearest size
+    above it that all arms can meet.
+    """
     sizers = [_Sizer(name, *arm, kind) for name, arm in arms.items()]
-    target = amount or min(sizer.size(sizer.width) for sizer in sizers)
+    sizes = [sizer.size(sizer.width) for sizer in sizers]
+    target = amount if isinstance(amount, int) else sizes[0] if amount else min(sizes)
     for attempt in range(1, _AMOUNTS_TRIED + 1):
         worst = max(sizers, key=lambda sizer: sizer.miss(target))
         if worst.miss(target) <= TOLERANCE:
             return {sizer.name: sizer.at(sizer.nearest(target)) for sizer in sizers}, target
         width = worst.nearest(target)
-        if amount or attempt == _AMOUNTS_TRIED:
+        if isinstance(amount, int) or attempt == _AMOUNTS_TRIED:
             break
         target = worst.size(width + (worst.size(width) < target))
     raise InputError(

@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ffn_lab import settings, yaml_text
-from ffn_lab.config import Config, NonNegative, Number, Positive, Section, Word
+from ffn_lab.config import Config, NonNegative, Number, Positive, Section, Word, is_text
 from ffn_lab.errors import InputError, suggestion
+from ffn_lab.pretrained import architectures
 from ffn_lab.settings import Settings
 
 MAX_ARMS = 100
@@ -22,6 +23,9 @@ DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01}
 # The report shows each arm's last profile, and a study has too many trials to look at pictures of.
 _TRIAL_DEFAULTS = {"probes.count": 1, "probes.images": False}
 _BUDGET = re.compile(r"(params|flops)(?:\s*:\s*(\d+\.?\d*(?:e\d+)?)\s*([kmgb]?))?")
+
+
+Budget = tuple[str, int | str | None]  # What to match, and an amount, "first" or none.
 
 
 def _listed(value: Any) -> Any:
@@ -43,7 +47,7 @@ class Options(Section):
     question: str = ""
     model: str | None = None
     seeds: Annotated[int, Number, Field(ge=1, le=MAX_SEEDS)] = 5
-    metric: Annotated[Literal["accuracy", "loss"], Word] = "accuracy"
+    metric: Annotated[Literal["accuracy", "loss"], Word] | None = None
     split: Annotated[Literal["validation", "test", "train"], Word] = "validation"
     margin: NonNegative | None = None
     budget: Annotated[str, BeforeValidator(lambda value: str(value or "none").lower())] = "none"
@@ -66,7 +70,14 @@ class Study:
     options: Options
     arms: tuple[Arm, ...]
     contrasts: tuple[tuple[int, int], ...]  # (arm, baseline)
-    budget: tuple[str, int | None] | None
+    budget: Budget | None
+    repeats: int  # The arms are this many equal groups, each with its own budget and contrasts.
+
+    @property
+    def metric(self) -> str:
+        return self.options.metric or (
+            "loss" if is_text(self.arms[0].config.data.dataset) else "accuracy"
+        )
 
 
 def locate(study: str | Path) -> Path:
@@ -81,20 +92,22 @@ def locate(study: str | Path) -> Path:
     return path
 
 
-def read(path: Path, given: Settings, changes: Mapping[str, Any]) -> Study:
+def read(path: Path, given: Settings, changes: Mapping[str, Any], offline: bool = False) -> Study:
     """The study in a file. `given` goes over its `base`, and `changes` over its other keys."""
     file = yaml_text.read_mapping(path)
     tree = {key.strip().lower(): value for key, value in file.items()}
     lines = {key.strip().lower(): line for key, line in file.lines.items() if key not in changes}
     if len(tree) < len(file):
         raise InputError(f"{path} gives one of its keys twice, in different letter cases.")
-    return _Reader(path, lines).study(tree | dict(changes), given)
+    return _Reader(path, lines, offline).study(tree | dict(changes), given)
 
 
-def parse_budget(text: str) -> tuple[str, int | None] | None:
+def parse_budget(text: str) -> Budget | None:
     """`params:150k` → (params, 150000). A bare `params` leaves the amount to the planner."""
     if text == "none":
         return None
+    if text in ("params:first", "flops:first"):
+        return text.split(":")[0], "first"
     match = _BUDGET.fullmatch(text.strip())
     scale = {"k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9}.get(match[3], 1) if match else 1
     if not match or (match[2] and not 1 <= float(match[2]) * scale <= 1e15):
@@ -104,15 +117,17 @@ def parse_budget(text: str) -> tuple[str, int | None] | None:
     return match[1], round(float(match[2]) * scale) if match[2] else None
 
 
-def architecture(model: object) -> Settings:
+def architecture(model: object, dataset: object) -> Settings:
     """What a preset gives an arm. Its recipe is left behind, so that all arms share one."""
-    return {key: value for key, value in settings.preset(model).items() if key.startswith("model.")}
+    preset = settings.preset(model or settings.default_model(dataset), dataset)
+    return {key: value for key, value in preset.items() if key.startswith("model.")}
 
 
 @dataclass(frozen=True)
 class _Reader:
     path: Path
     lines: dict[str, int]
+    offline: bool
 
     def refuse(self, line: int | None, cause: object) -> InputError:
         return InputError(f"{self.path}, line {line}: {cause}" if line else str(cause))
@@ -123,16 +138,36 @@ class _Reader:
         if options.model:
             base = {"model.name": options.model} | base
         base = settings.layered(base, given)
-        arms = self.arms(tree, base, given)
+        groups = [self.arms(tree, base, given, level) for level in self.repeats(tree)]
+        arms = tuple(itertools.chain(*groups))
+        size = len(groups[0])
+        pairs = self.contrasts(options, groups[0])
+        contrasts = tuple((i + at, j + at) for at in range(0, len(arms), size) for i, j in pairs)
+        if len(arms) > MAX_ARMS or len({arm.name for arm in arms}) < len(arms):
+            raise InputError(f"repeat needs different values, and at most {MAX_ARMS} arms in all.")
         try:
             budget = parse_budget(options.budget)
         except InputError as error:
             raise self.refuse(self.lines.get("budget"), error) from None
         merged = {key: value for key, value in tree.items() if key != "model"} | {"base": base}
-        return Study(self.path.stem, merged, options, arms, self.contrasts(options, arms), budget)
+        return Study(self.path.stem, merged, options, arms, contrasts, budget, len(groups))
+
+    def repeats(self, tree: dict[str, Any]) -> list[Settings]:
+        repeat, line = tree.get("repeat"), self.lines.get("repeat")
+        if repeat is None:
+            return [{}]
+        items = list(repeat.items()) if isinstance(repeat, Mapping) else []
+        if (
+            len(items) != 1
+            or not isinstance(items[0][1], list)
+            or not 0 < len(items[0][1]) <= MAX_ARMS
+        ):
+            raise self.refuse(line, "repeat takes one setting, as in {model.width: [32, 64]}.")
+        key, values = items[0]
+        return [self.flat({key: value}, line, {key: line or 0}) for value in values]
 
     def options(self, tree: dict[str, Any]) -> Options:
-        known = [*Options.model_fields, "base", "arms", "grid"]
+        known = [*Options.model_fields, "base", "arms", "grid", "repeat"]
         for key in tree:
             if key not in known:
                 hint = "Settings go under base." if "." in key else suggestion(key, known)
@@ -162,7 +197,9 @@ class _Reader:
                 raise self.refuse((lines or getattr(node, "lines", {})).get(key), error) from None
         return flat
 
-    def arms(self, tree: dict[str, Any], base: Settings, given: Settings) -> tuple[Arm, ...]:
+    def arms(
+        self, tree: dict[str, Any], base: Settings, given: Settings, level: Settings
+    ) -> tuple[Arm, ...]:
         listed, grid = tree.get("arms") or {}, tree.get("grid") or {}
         if not isinstance(listed, Mapping):
             raise self.refuse(self.lines["arms"], "arms takes one `name: {settings}` line an arm.")
@@ -180,7 +217,7 @@ class _Reader:
         for (name, node), levels in itertools.product(listed.items() or [("", None)], points):
             line = getattr(listed, "lines", {}).get(name, self.lines.get("grid"))
             point = dict(zip(grid, levels, strict=True))
-            factors = self.flat(point, None, getattr(grid, "lines", {}))
+            factors = settings.joined(self.flat(point, None, getattr(grid, "lines", {})), level)
             own = self.flat(node, line)
             if twice := own.keys() & factors.keys():
                 raise self.refuse(line, f"{min(twice)} is set by both this arm and the grid.")
@@ -209,9 +246,15 @@ class _Reader:
             raise self.refuse(line, f"all arms share {shared[0]}. Move it under base.")
         chosen = settings.layered(base, own)
         try:
-            preset = architecture(chosen.get("model.name", settings.DEFAULT_MODEL))
+            chosen = architectures.with_origin(chosen, self.offline)
+            dataset = chosen.get("data.dataset")
+            preset = architecture(chosen.get("model.name"), dataset)
             return settings.validate(
-                _TRIAL_DEFAULTS | preset | chosen | {"model.name": preset["model.name"]}
+                _TRIAL_DEFAULTS
+                | settings.recipe(dataset)
+                | preset
+                | chosen
+                | {"model.name": preset["model.name"]}
             )
         except InputError as error:
             raise self.refuse(line, f"in the arm {name}: {error}") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from ffn_lab.training import optimizers
-from ffn_lab.workflows.train import Prepared
+from ffn_lab.workflows.session import Prepared
 
 # What one value costs in a step, in FLOPs of a matrix product. Fitted to the shipped studies.
 _ACTIVATION, _WEIGHT = 110, 450

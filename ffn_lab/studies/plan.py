@@ -37,7 +37,7 @@ class Plan(BaseModel):
     metric: str
     split: str
     margin: float
-    budget: tuple[str, int] | None
+    budget: tuple[str, int | None] | None  # With repeats, each has its own amount.
     contrasts: list[tuple[int, int]]
     seeds: int
     first_seeds: int  # How many were planned before any result was seen.

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import numpy as np
 import psutil
 import tensorflow as tf
 
@@ -11,8 +12,9 @@ from ffn_lab.config import Config, RuntimeConfig
 from ffn_lab.errors import InputError
 from ffn_lab.records import Record
 from ffn_lab.studies import budget, estimate
+from ffn_lab.studies.definition import Budget
 from ffn_lab.training import cluster
-from ffn_lab.workflows.train import Session
+from ffn_lab.workflows.session import Session
 
 MAX_DEFAULT_JOBS = 8
 _BYTES_A_JOB = 3 * 2**30
@@ -35,7 +37,8 @@ def machine(runtime: RuntimeConfig, jobs: int | None) -> Record:
 
 def plan_arms(
     configs: dict[str, Config],
-    wanted: tuple[str, int | None] | None,
+    wanted: Budget | None,
+    repeats: int,
     jobs: int | None,
     offline: bool,
 ) -> Record:
@@ -47,11 +50,17 @@ def plan_arms(
     session = Session(cluster.start(next(iter(configs.values())).runtime), offline)
     amount = None
     if wanted:
-        arms = {name: (c.model, session.dataset(c.data)[0].spec) for name, c in configs.items()}
-        models, amount = budget.match(arms, *wanted)
-        configs = {
-            name: c.model_copy(update={"model": models[name]}) for name, c in configs.items()
-        }
+        if any(config.model.init_from for config in configs.values()):
+            raise InputError("A model from --init_from cannot be resized. Use --budget=none.")
+        for names in np.split(np.array(list(configs), object), repeats):
+            arms = {
+                name: (configs[name].model, session.dataset(configs[name])[0].spec)
+                for name in names
+            }
+            models, amount = budget.match(arms, *wanted)
+            configs |= {
+                name: configs[name].model_copy(update={"model": models[name]}) for name in names
+            }
     speed = estimate.Speed.measure()
     planned: list[dict[str, Any]] = []
     for name, config in configs.items():
@@ -67,4 +76,8 @@ def plan_arms(
                 **speed.of(run),
             }
         )
-    return resources | {"arms": planned, "amount": amount, "device": session.cluster.device_name}
+    return resources | {
+        "arms": planned,
+        "amount": amount if repeats == 1 else None,
+        "device": session.cluster.device_name,
+    }

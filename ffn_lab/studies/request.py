@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from ffn_lab import requests, settings, startup
+from ffn_lab import requests, settings, startup, yaml_text
 from ffn_lab.errors import InputError
 from ffn_lab.records import Record, StudyFolder
 from ffn_lab.requests import PathLike
@@ -27,6 +27,7 @@ class Request:
     config: PathLike | None = None
     seeds: int | None = None
     budget: str | None = None
+    repeat: str | None = None
     split: str | None = None
     dry_run: bool = False
     jobs: int | None = None
@@ -52,7 +53,7 @@ class Request:
         if self.source is None:
             raise InputError("ablate needs a study: a YAML file, or a name such as activation.")
         path = definition.locate(self.source)
-        defined = definition.read(path, given, self._study_keys())
+        defined = definition.read(path, given, self._study_keys(), self.offline)
         folder = StudyFolder.new(self.workdir, defined.name)
         plan, machine = study.make_plan(
             defined, self._command(path, given, folder), launch, self.jobs
@@ -85,6 +86,9 @@ class Request:
         """What the flags change in the study's file."""
         keys: dict[str, Any] = {"seeds": self.seeds, "budget": self.budget}
         keys["split"] = self.split and requests.split_name(self.split)
+        if self.repeat:
+            key, _, values = self.repeat.partition("=")
+            keys["repeat"] = {key: yaml_text.parse(f"[{values}]", "--repeat")}
         if self.models is not None:
             names = [settings.preset(model)["model.name"] for model in self.models]
             if len(set(names)) != len(names) or len(names) < 2:
@@ -100,6 +104,7 @@ class Request:
             flags = {
                 "models": ",".join(self.models or ()),
                 "budget": self.budget,
+                "repeat": self.repeat,
                 "split": self.split,
             }
             words += [f"--{flag}={value}" for flag, value in flags.items() if value]

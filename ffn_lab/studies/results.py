@@ -49,7 +49,7 @@ def _arm(plan: Plan, arm: ArmPlan, trials: ArmTrials, split: str) -> Record:
     curves = {name: _curves(finished, name, plan.metric) for name in ("train", "validation")}
     return {
         **arm.model_dump(
-            include={"name", "factors", "params", "params_by_part", "flops_per_example"}
+            include={"name", "folder", "factors", "params", "params_by_part", "flops_per_example"}
         ),
         "learning_rate": rate,
         "weight_decay": decay,

@@ -10,7 +10,7 @@ from ffn_lab.studies import pool
 from ffn_lab.studies.plan import ArmPlan, Plan, Trial, trials_of
 
 # TensorFlow never frees a compiled step, so a worker is replaced after this many arms.
-_ARMS_A_WORKER = 4
+_ARMS_A_WORKER = 6
 
 
 @dataclass

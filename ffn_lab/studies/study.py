@@ -28,7 +28,9 @@ def make_plan(
     hashes = {"plugins": plugins.fingerprints(launch.plugins)}
     configs = {arm.name: arm.config.model_dump(mode="json") | hashes for arm in study.arms}
     say(f"Planning {len(configs)} arms...")
-    machine = pool.ask(launch, "plan", configs=configs, budget=study.budget, jobs=jobs)
+    machine = pool.ask(
+        launch, "plan", configs=configs, budget=study.budget, repeats=study.repeats, jobs=jobs
+    )
     planned = machine.pop("arms")
     arms = [
         ArmPlan(
@@ -49,9 +51,9 @@ def make_plan(
         definition=study.tree,
         command=command,
         dataset=", ".join(dict.fromkeys(found["dataset"] for found in planned)),
-        metric=options.metric,
+        metric=study.metric,
         split=options.split,
-        margin=definition.DEFAULT_MARGIN[options.metric]
+        margin=definition.DEFAULT_MARGIN[study.metric]
         if options.margin is None
         else options.margin,
         budget=study.budget and (study.budget[0], machine["amount"]),

@@ -28,20 +28,20 @@ class _Handlers:
 
         return planner.machine(RuntimeConfig.model_validate(runtime), jobs)
 
-    def plan(self, configs: Record, budget: Any, jobs: int | None) -> Record:
+    def plan(self, configs: Record, budget: Any, repeats: int, jobs: int | None) -> Record:
         from ffn_lab.studies import planner
 
         parsed = {name: Config.model_validate(config) for name, config in configs.items()}
-        return planner.plan_arms(parsed, budget, jobs, self._offline)
+        return planner.plan_arms(parsed, budget, repeats, jobs, self._offline)
 
     def trial(self, config: Record, folder: str) -> Record:
         from ffn_lab.training import cluster
-        from ffn_lab.workflows import train
+        from ffn_lab.workflows import session, train
 
         parsed, run = Config.model_validate(config), RunFolder(Path(folder))
         resume = (run.path / run.MARKER).exists()
         if self._session is None:
-            self._session = train.Session(cluster.start(parsed.runtime), self._offline)
+            self._session = session.Session(cluster.start(parsed.runtime), self._offline)
         try:
             with self._session.cluster.explaining_failures():
                 train.execute(

@@ -195,12 +195,18 @@ class Loop:
     def _figures(self, log: StepLog) -> str:
         step = self.position.step
         left = (self._steps - step) * self.tick() / step
-        best = f"  validation {self.position.best['accuracy']:.1%}" if self.position.best else ""
+        best = ""
+        if scores := self.position.best:
+            best = (
+                f"{scores['loss']:.3f}" if "perplexity" in scores else f"{scores['accuracy']:.1%}"
+            )
+            best = f"  validation {best}"
         return (
             f"{step}/{self._steps}  loss {log.loss.mean():.3f}  acc {log.accuracy.mean():.1%}{best}"
             f"  {self.examples_per_second:,.0f}/s  {duration(left)} left"
         )
 
 
-def _merit(scores: dict[str, float]) -> tuple[float, float]:
-    return scores["accuracy"], -scores["loss"]
+def _merit(scores: dict[str, float]) -> tuple[float, ...]:
+    """A language model is judged by its loss, a classifier by its accuracy first."""
+    return (-scores["loss"],) if "perplexity" in scores else (scores["accuracy"], -scores["loss"])

@@ -37,9 +37,15 @@ def standardised(
     split: Split, count: int, config: Config, spec: DataSpec, cost: Cost
 ) -> analysis.Sample:
     """A fixed sample of a split, as the core takes it, in batches that fit."""
-    subset = splits.sample(split, count)
+    subset = sample(split, count)
     x = builder.preprocessor(config, spec)(subset.take(np.arange(len(subset)))).numpy()
     return analysis.Sample(x, subset.labels, batch_size(cost))
+
+
+def sample(split: Split, count: int) -> Split:
+    """`count` examples or, of a text, windows with twice as many tokens in all."""
+    tokens = split.labels[0].size
+    return splits.sample(split, count if tokens == 1 else max(8, 2 * count // tokens))
 
 
 def batch_size(cost: Cost) -> int:
@@ -65,7 +71,7 @@ class Monitor:
         self._folder.append("probes", {"step": step, "blocks": profile.blocks})
         log = EventLog(self._folder.tensorboard / "blocks" / f"step_{step:07}")
         profiles.to_tensorboard(log, profile.blocks, profile.histograms)
-        if self._config.probes.images:
+        if self._config.probes.images and not self._data.spec.tokens:
             self._draw(step)
         self.seconds += time.monotonic() - started
 
@@ -83,8 +89,9 @@ class Monitor:
                 "filters/token_mixing_by_block", pictures.token_mixing(mixing), step
             )
         if step == self._config.train.steps:
-            sample = self._sample(self._data.validation, _CONFUSION_EXAMPLES)
-            counts = analysis.confusion(analysis.logits(self._anatomy, sample), sample.labels)
+            shown = self._sample(self._data.validation, _CONFUSION_EXAMPLES)
+            predicted = analysis.outcomes(self._anatomy, shown).predicted
+            counts = analysis.confusion(predicted, shown.labels, len(self._data.spec.classes))
             self._pictures.image(
                 "confusion", pictures.confusion(counts, self._data.spec.classes), step
             )

@@ -52,11 +52,12 @@ class Step:
             logits, buffers, penalties = self._forward(weights, buffers, x, batch.seeds)
             smoothed = targets * (1 - smoothing) + smoothing / self._classes
             losses = -tf.reduce_sum(smoothed * tf.nn.log_softmax(logits), -1)
-            loss = tf.reduce_sum(shares * (losses + sum(penalties)))
+            loss = tf.reduce_sum(shares * (_mean_over_tokens(losses) + sum(penalties)))
             scaled = loss * counters[1] if self._scales_loss else loss
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
         gradients = self._stacks.pack([tf.convert_to_tensor(g) for g in gradients])
-        accuracy = tf.reduce_sum(shares * _correct(logits, tf.argmax(targets, -1, tf.int32)))
+        correct = _correct(logits, tf.argmax(targets, -1, tf.int32))
+        accuracy = tf.reduce_sum(shares * _mean_over_tokens(correct))
         return gradients, buffers, tf.stack([loss, accuracy])
 
     def _update(
@@ -107,8 +108,13 @@ class Step:
         labels: tf.Tensor,
         weights: tf.Tensor,
     ) -> tf.Tensor:
-        """[summed loss, correct examples, examples] of some rows."""
+        """[summed loss, correct labels, labels] of some rows. A negative label is padding."""
         logits, _, _ = self._forward(self._stacks.unpack(stacked), buffers, self._preprocess(x))
+        labels, logits = tf.reshape(labels, [-1]), tf.reshape(logits, (-1, self._classes))
+        weights = tf.repeat(weights, labels.shape[0] // weights.shape[0]) * tf.cast(
+            labels >= 0, tf.float32
+        )
+        labels = tf.maximum(labels, 0)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         columns = tf.stack([losses, _correct(logits, labels), tf.ones_like(losses)])
         return tf.reduce_sum(columns * weights, 1)
@@ -132,6 +138,10 @@ class Step:
         new = dict(zip(map(id, self._core.non_trainable_variables), state, strict=True))
         penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in penalties]
         return logits, [new[key] for key in buffer_of], penalties
+
+
+def _mean_over_tokens(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(values, 1) if values.shape.rank > 1 else values
 
 
 def _correct(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:

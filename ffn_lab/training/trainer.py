@@ -1,5 +1,6 @@
 """Runs the compiled step on every replica, several steps a call."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Trainer:
 
     def __init__(self, config: Config, spec: DataSpec, cluster: Cluster) -> None:
         self.cluster = cluster
+        self._is_text = bool(spec.tokens)
         self._batch_size = config.train.batch_size
         core = builder.build_core(config.model, spec, precision=config.train.precision)
         self.state = State(core, config.train.optimizer, cluster)
@@ -55,11 +57,14 @@ class Trainer:
         for batch in batches.evaluation_batches(split, layout):
             totals += self._score(*batch).numpy()
         loss, correct, examples = self.cluster.total(totals).tolist()
-        return {
+        scores = {
             "loss": loss / examples,
             "accuracy": correct / examples,
             "examples": round(examples),
         }
+        if self._is_text:  # Its examples are tokens.
+            scores["perplexity"] = math.exp(min(scores["loss"], 700))
+        return scores
 
     def _steps(
         self, batch: Batch, rates: tf.Tensor, decay: tf.Tensor, signal: tf.Tensor

@@ -1,8 +1,9 @@
 """A model's shapes, parameters and FLOPs."""
 
 from ffn_lab.config import Config
-from ffn_lab.console import show_table
+from ffn_lab.console import say, show_table
 from ffn_lab.data import sources
+from ffn_lab.errors import InputError
 from ffn_lab.models import cost
 from ffn_lab.records import Record
 from ffn_lab.spec import DataSpec
@@ -11,23 +12,41 @@ from ffn_lab.spec import DataSpec
 def describe(
     config: Config, shape: tuple[int, ...] | None, classes: int | None, offline: bool
 ) -> Record:
-    size = config.data.image_size
-    if config.data.dataset and not (shape and classes):
-        known = sources.load(config.data, offline=offline)[0].spec
-        name, default_shape, default_classes = known.name, known.input_shape, len(known.classes)
-    elif size:  # The published Mixers, as their paper counts them.
-        name, default_shape, default_classes = "the input", (size[0], size[-1], 3), 1000
-    else:
-        name, default_shape, default_classes = "the input", (28, 28, 1), 10
-    labels = tuple(map(str, range(classes or default_classes)))
-    spec = DataSpec(name=name, input_shape=shape or default_shape, classes=labels)
+    spec = _spec(config, shape, classes, offline)
     measured = cost.measure(config.model, spec)
     show_table(*measured.table(), left=2)
+    say(f"Feedforward layers hold {measured.feedforward_share:.1%} of the parameters.")
     keys = ("name", "part", "kind", "output_shape", "params", "flops")
     return {
         "model": config.model.name,
         "input_shape": list(spec.input_shape),
-        "classes": len(labels),
+        "classes": len(spec.classes),
         **measured.totals(),
+        "feedforward_share": measured.feedforward_share,
         "layers": [{key: getattr(layer, key) for key in keys} for layer in measured.layers],
     }
+
+
+def _spec(
+    config: Config, shape: tuple[int, ...] | None, classes: int | None, offline: bool
+) -> DataSpec:
+    size, context = config.data.image_size, config.model.context
+    is_text = config.model.stem == "tokens"
+    if is_text and shape:
+        raise InputError(
+            "A text has no --input_shape. Set model.context, and --classes for its vocabulary."
+        )
+    name, own_classes = "the input", 256 if is_text else 10
+    own_shape: tuple[int, ...] = (context,) if is_text else (28, 28, 1)
+    if config.data.dataset and not ((shape or is_text) and classes):
+        known = sources.load(config.data, offline=offline, context=context)[0].spec
+        name, own_shape, own_classes = known.name, known.input_shape, len(known.classes)
+    elif size:  # The published Mixers, as their paper counts them.
+        own_shape, own_classes = (size[0], size[-1], 3), 1000
+    labels = tuple(map(str, range(classes or own_classes)))
+    return DataSpec(
+        name=name,
+        input_shape=shape or own_shape,
+        classes=labels,
+        tokens=config.data.tokens if is_text else None,
+    )

@@ -1,112 +1,134 @@
-"""What each block of a saved run does, as a page and as JSON."""
+"""What each block of a trained model does, as a page and as JSON."""
+
+from collections.abc import Iterator
 
 import numpy as np
-from scipy.special import softmax
 
 from ffn_lab import records
 from ffn_lab.config import Config
-from ffn_lab.data import sources, splits
+from ffn_lab.data.text import Tokenizer
 from ffn_lab.errors import InputError
 from ffn_lab.models import cost
 from ffn_lab.probes import analysis, health, measures, weights
-from ffn_lab.probes.taps import Anatomy
-from ffn_lab.records import Record, RunFolder
+from ffn_lab.probes.taps import Anatomy, Block
+from ffn_lab.records import Folder, Record, RunFolder
 from ffn_lab.report import inspect_page
 from ffn_lab.training import cluster, monitor
 from ffn_lab.workflows import saved
 
 _FIT_EXAMPLES, _EXAMPLES, _CKA_EXAMPLES = 2000, 1000, 500
 _BLOCKS_SHOWN, _UNITS, _EXAMPLES_A_UNIT, _MISTAKES = 6, 6, 6, 16
+_PASSAGE_CHARACTERS, _PROMOTED = 44, 8
 
 
-def inspect(folder: RunFolder, config: Config, split: str, offline: bool) -> Record:
+def inspect(source: saved.Source, config: Config, out: Folder, split: str, offline: bool) -> Record:
     cluster.start(config.runtime)
-    data, _ = sources.load(config.data, offline=offline)
-    core, spec = saved.load_core(folder, config, data)
-    anatomy, measured = Anatomy(core), cost.measure(config.model, spec)
-    shown = splits.sample(getattr(data, split), _EXAMPLES)
+    trained = saved.load(source, config)
+    data, spec = trained.load_data(offline), trained.spec
+    anatomy, measured = Anatomy(trained.core), cost.measure(config.model, spec)
+    shown = monitor.sample(getattr(data, split), _EXAMPLES)
     probe_examples = min(config.probes.examples, monitor.batch_size(measured))
-    fit, sample, batch = (
-        monitor.standardised(rows, count, config, spec, measured)
-        for rows, count in (
-            (data.train, _FIT_EXAMPLES),
-            (shown, _EXAMPLES),
-            (data.train, probe_examples),
-        )
-    )
-    fit_trace, trace = analysis.trace(anatomy, fit), analysis.trace(anatomy, sample)
-    if not np.isfinite(trace.logits).all():
-        raise InputError(f"The model in {folder.path} overflows. `report` shows how it got there.")
+    counts = (data.train, _FIT_EXAMPLES), (shown, _EXAMPLES), (data.train, probe_examples)
+    fit, sample, batch = (monitor.standardised(*each, config, spec, measured) for each in counts)
+    if (sample.labels < 0).any():
+        raise InputError(f"The {split} split is shorter than one window. Use a longer text.")
+    labels, trace = sample.labels.ravel(), analysis.trace(anatomy, sample)
+    if not np.isfinite(trace.outcomes.losses).all():
+        raise InputError("The model overflows. `report` shows how it got there.")
     stem_accuracy, *accuracies = (
-        analysis.linear_probe(fit_x, fit.labels, x, sample.labels)
-        for fit_x, x in zip(fit_trace.streams, trace.streams, strict=True)
+        analysis.linear_probe(fit_x, fit.labels.ravel(), x, labels)
+        for fit_x, x in zip(analysis.trace(anatomy, fit).streams, trace.streams, strict=True)
     )
     blocks = health.profile(anatomy, batch.x, batch.labels).blocks
-    removals = analysis.loss_without_each(anatomy, sample)
-    for block, accuracy, loss in zip(blocks, accuracies, removals, strict=True):
-        block |= {"probe_accuracy": accuracy, "loss_without": loss}
-    result = {
+    columns = zip(
+        accuracies, analysis.loss_without_each(anatomy, sample), trace.sparsity, strict=True
+    )
+    for row, values in zip(blocks, columns, strict=True):
+        row |= dict(zip(("probe_accuracy", "loss_without", "sparsity"), values, strict=True))
+    run = source if isinstance(source, RunFolder) else None
+    stride = 1 + len(labels) // (_CKA_EXAMPLES + 1)
+    result: Record = {
         "format": records.FORMAT,
-        "workdir": str(folder.path),
-        "page": str(folder.path / "inspect.html"),
-        "model": config.model.name,
+        "workdir": str(out.path),
+        "page": str(out.path / "inspect.html"),
+        "model": config.model.name if run else spec.name,
         "dataset": data.spec.name,
         "split": split,
-        "examples": len(shown),
+        "examples": len(labels),
         "rows": shown.index.tolist(),
-        "loss": float(analysis.losses(trace.logits, sample.labels).mean()),
-        "accuracy": float((trace.logits.argmax(1) == sample.labels).mean()),
-        "diagnosis": (folder.summary() or {}).get("diagnosis"),
-        "history": folder.lines("probes"),
+        "loss": float(trace.outcomes.losses.mean()),
+        "accuracy": float((trace.outcomes.predicted == labels).mean()),
+        "diagnosis": (run.summary() or {}).get("diagnosis") if run else None,
+        "history": run.lines("probes") if run else [],
         "stem_probe_accuracy": stem_accuracy,
         "blocks": blocks,
-        "cka": measures.cka(
-            [stream[:: 1 + len(shown) // (_CKA_EXAMPLES + 1)] for stream in trace.streams]
-        ).tolist(),
-        "units": _units(anatomy, trace),
-        "mistakes": _mistakes(trace.logits, sample.labels, spec.classes),
-        "classes": list(spec.classes),
-        "confusion": analysis.confusion(trace.logits, sample.labels).tolist(),
+        "cka": measures.cka([stream[::stride] for stream in trace.streams]).tolist(),
+        "units": [],
+        "mistakes": _mistakes(trace.outcomes, labels, spec.classes),
     }
-    raw = shown.take(np.arange(len(shown)))
-    exhibits = inspect_page.Exhibits(
-        raw, weights.first_filters(anatomy), weights.token_filters(anatomy)
-    )
-    with folder.writing():
-        records.write_json(folder.path / "inspect.json", result)
-        inspect_page.write(folder.path / "inspect.html", result, exhibits)
+    raw, exhibits = shown.take(np.arange(len(shown))), None
+    for block, units in _units(anatomy, trace):
+        result["units"].append({"block": block.number, "units": units})
+        if trained.tokenizer:
+            for unit in units:
+                unit["passages"] = [_passage(trained.tokenizer, raw, at) for at in unit["examples"]]
+                promoted = weights.promoted_tokens(anatomy, block, unit["unit"], _PROMOTED)
+                unit["promotes"] = [spec.classes[token] for token in promoted]
+    if trained.tokenizer:
+        for mistake in result["mistakes"]:
+            mistake["passage"] = _passage(trained.tokenizer, raw, mistake["example"])
+    else:
+        result["classes"] = list(spec.classes)
+        result["confusion"] = analysis.confusion(
+            trace.outcomes.predicted, labels, len(spec.classes)
+        ).tolist()
+        exhibits = inspect_page.Exhibits(
+            raw, weights.first_filters(anatomy), weights.token_filters(anatomy)
+        )
+    with out.writing():
+        records.write_json(out.path / "inspect.json", result)
+        inspect_page.write(out.path / "inspect.html", result, exhibits)
     return result
 
 
-def _units(anatomy: Anatomy, trace: analysis.Trace) -> list[Record]:
+def _units(anatomy: Anatomy, trace: analysis.Trace) -> Iterator[tuple[Block, list[Record]]]:
     found = [
-        (block.number, peaks)
+        (block, peaks)
         for block, peaks in zip(anatomy.blocks, trace.peaks, strict=True)
         if peaks is not None and block.kind == "feedforward"
     ]
-    spread = np.linspace(0, len(found) - 1, min(len(found), _BLOCKS_SHOWN)).round().astype(int)
-    return [
-        {
-            "block": number,
-            "units": [
-                {"unit": unit, "examples": examples, "activations": peaks[examples, unit].tolist()}
-                for unit, examples in analysis.top_examples(peaks, _UNITS, _EXAMPLES_A_UNIT).items()
+    for index in np.linspace(0, len(found) - 1, min(len(found), _BLOCKS_SHOWN)).round().astype(int):
+        block, peaks = found[index]
+        top = analysis.top_examples(peaks, _UNITS, _EXAMPLES_A_UNIT).items()
+        yield (
+            block,
+            [
+                {"unit": u, "examples": rows, "activations": peaks[rows, u].tolist()}
+                for u, rows in top
             ],
-        }
-        for number, peaks in (found[index] for index in spread)
+        )
+
+
+def _passage(tokenizer: Tokenizer, windows: np.ndarray, at: int) -> list[str]:
+    """The text before a token, in its window, and the token."""
+    window, place = windows[at // windows.shape[1]], at % windows.shape[1]
+    return [
+        tokenizer.decode(window[:place])[-_PASSAGE_CHARACTERS:],
+        tokenizer.decode(window[place : place + 1]),
     ]
 
 
-def _mistakes(logits: np.ndarray, labels: np.ndarray, classes: tuple[str, ...]) -> list[Record]:
-    losses, predicted = analysis.losses(logits, labels), logits.argmax(1)
-    worst = [int(i) for i in np.argsort(-losses) if predicted[i] != labels[i]][:_MISTAKES]
+def _mistakes(
+    outcomes: analysis.Outcomes, labels: np.ndarray, classes: tuple[str, ...]
+) -> list[Record]:
+    worst = [int(i) for i in np.argsort(-outcomes.losses) if outcomes.predicted[i] != labels[i]]
     return [
         {
             "example": i,
             "label": classes[labels[i]],
-            "predicted": classes[predicted[i]],
-            "confidence": float(softmax(logits[i]).max()),
-            "loss": float(losses[i]),
+            "predicted": classes[outcomes.predicted[i]],
+            "confidence": float(outcomes.confidence[i]),
+            "loss": float(outcomes.losses[i]),
         }
-        for i in worst
+        for i in worst[:_MISTAKES]
     ]

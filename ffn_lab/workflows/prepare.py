@@ -13,7 +13,8 @@ from ffn_lab import __version__, settings
 from ffn_lab.config import Config
 from ffn_lab.data.rows import Dataset
 from ffn_lab.errors import InputError
-from ffn_lab.models import builder
+from ffn_lab.layers import registry
+from ffn_lab.models import builder, causality
 from ffn_lab.models.cost import Cost
 from ffn_lab.spec import dimensions
 from ffn_lab.training.cluster import Cluster
@@ -26,7 +27,7 @@ _COPIES_OF_THE_WEIGHTS = 10
 def resolve(config: Config, data: Dataset, dataset_name: str) -> Config:
     """The settings with everything that was left open filled in."""
     train = config.train
-    by_epochs = math.ceil(train.epochs * len(data.train) / train.examples_per_step)
+    by_epochs = math.ceil(train.epochs * data.epoch / train.examples_per_step)
     steps = train.steps or max(by_epochs, train.min_steps)
     filled = {
         "data.dataset": dataset_name,
@@ -37,10 +38,12 @@ def resolve(config: Config, data: Dataset, dataset_name: str) -> Config:
     }
     if config.data.data_dir:
         filled["data.data_dir"] = os.path.abspath(os.path.expanduser(config.data.data_dir))
+    if (origin := config.model.init_from) and os.path.exists(os.path.expanduser(origin)):
+        filled["model.init_from"] = os.path.realpath(os.path.expanduser(origin))
     if config.model.stem == "patches":
         filled["model.patch"] = builder.patch_size(config.model, data.spec)
     sizes = data.spec.input_shape[:-1]
-    if config.data.augment and config.data.shift >= min(sizes):
+    if config.data.augment and sizes and config.data.shift >= min(sizes):
         raise InputError(
             f"data.shift={config.data.shift} would move the {dimensions(sizes)} examples of "
             f"{data.spec.name} out of view. Use less than {min(sizes)}."
@@ -67,6 +70,24 @@ def check_memory(config: Config, cost: Cost, cluster: Cluster) -> None:
             f"Training {cost.params:,} parameters on batches of {config.train.batch_size:,} needs "
             f"about {(weights + batch) / 2**30:,.0f} GiB of memory, and this machine has "
             f"{available / 2**30:.0f}. {remedy}"
+        )
+
+
+def check_weights_fit(cost: Cost) -> None:
+    """For a model that is only run: its weights, their gradient, and a copy on the way in."""
+    if 4 * 4 * cost.params > psutil.virtual_memory().total:
+        raise InputError(
+            f"A model of {cost.params:,} parameters does not fit in this machine's memory."
+        )
+
+
+def check_causal(config: Config, data: Dataset) -> None:
+    """The lab's own blocks treat each token alone. A user's has to be tried."""
+    is_users = config.model.block not in registry.BUILT_IN
+    if data.spec.tokens and is_users and causality.sees_the_future(config.model, data.spec):
+        raise InputError(
+            f"The block {config.model.block} lets a token see the ones after it, which it has to "
+            "predict. On text, a block must not mix along the tokens' axis from later to earlier."
         )
 
 

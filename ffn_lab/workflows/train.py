@@ -5,91 +5,29 @@ import time
 import timeit
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import keras
 import numpy as np
 import psutil
 
 from ffn_lab import records, settings
-from ffn_lab.config import Config, DataConfig
+from ffn_lab.config import Config
 from ffn_lab.console import say
-from ffn_lab.data import sources, splits
-from ffn_lab.data.rows import Dataset, Readers, Streamed
-from ffn_lab.errors import DivergedError, InputError, InterruptError, first_line
-from ffn_lab.layers import registry
+from ffn_lab.data import splits
+from ffn_lab.data.rows import Streamed
+from ffn_lab.errors import DivergedError, InputError, InterruptError
 from ffn_lab.models import builder, cost
 from ffn_lab.records import Record, RunFolder
 from ffn_lab.requests import FREE_ON_RESUME
 from ffn_lab.spec import dimensions
-from ffn_lab.training import batches, checkpoints, signals, state
-from ffn_lab.training.cluster import Cluster, start
+from ffn_lab.training import checkpoints, signals, state
+from ffn_lab.training.cluster import start
 from ffn_lab.training.loop import Loop
-from ffn_lab.training.monitor import Monitor
-from ffn_lab.training.trainer import Trainer
+from ffn_lab.training.monitor import Monitor, sample
 from ffn_lab.workflows import prepare
+from ffn_lab.workflows.session import Prepared, Session
 
-# Settings that are values to the compiled step, or that it never sees.
-_NOT_COMPILED = ("seed", "train.learning_rate", "train.weight_decay", "probes.")
 _TRAINING_EXAMPLES_SCORED = 5000
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A run that has passed every check."""
-
-    config: Config
-    data: Dataset
-    cost: cost.Cost
-
-
-class Session:
-    """The devices, with the last data set and compiled model, which the next run may share."""
-
-    def __init__(self, cluster: Cluster, offline: bool = False) -> None:
-        self.cluster = cluster
-        self._offline = offline
-        self._data: tuple[object, Dataset, str] | None = None
-        self._trainer: tuple[object, Trainer] | None = None
-
-    def dataset(self, config: DataConfig) -> tuple[Dataset, str]:
-        """The data, and the value of `data.dataset` that names it."""
-        if self._data is None or self._data[0] != config:
-            self._data = None
-            readers = Readers(self.cluster.worker, self.cluster.workers, self.cluster.total)
-            self._data = config, *sources.load(config, offline=self._offline, readers=readers)
-        return self._data[1:]
-
-    def prepare(self, config: Config) -> Prepared:
-        data, name = self.dataset(config.data)
-        config = prepare.resolve(config, data, name)
-        measured = cost.measure(config.model, data.spec)
-        prepare.check_memory(config, measured, self.cluster)
-        return Prepared(config, data, measured)
-
-    def trainer(self, run: Prepared) -> Trainer:
-        """A trainer that has taken a trial step: it is compiled, and the model fits and runs."""
-        key = {
-            k: v
-            for k, v in settings.as_settings(run.config).items()
-            if not k.startswith(_NOT_COMPILED)
-        }
-        if self._trainer is None or self._trainer[0] != key:
-            self._trainer = None
-            trainer = Trainer(run.config, run.data.spec, self.cluster)
-            feed = batches.training_batches(run.data.train, run.config, self.cluster, [range(1)])
-            try:
-                with self.cluster.explaining_failures():
-                    trainer.train(*next(feed), decay=0.0)
-            except Exception as error:
-                if run.config.model.block in registry.BUILT_IN or hasattr(error, "exit_status"):
-                    raise
-                raise InputError(
-                    f"The block {run.config.model.block} fails in a compiled training step: "
-                    f"{first_line(error)}."
-                ) from error
-            self._trainer = key, trainer
-        return self._trainer[1]
 
 
 def train(config: Config, folder: RunFolder, *, resume: bool, offline: bool) -> Record:
@@ -111,8 +49,7 @@ def execute(
 ) -> Record:
     """Train and return the summary. The chief alone writes, once the step has compiled."""
     started, cluster, config = time.monotonic(), session.cluster, run.config
-    trainer = session.trainer(run)
-    core = builder.build_core(config.model, run.data.spec, seed=config.seed)
+    core, trainer = session.first_model(run), session.trainer(run)
     trainer.state.reset(core)
     is_probed = config.probes.enabled and cluster.is_chief
     monitor = Monitor(core, config, run.data, run.cost, folder) if is_probed else None
@@ -142,10 +79,16 @@ def execute(
 
 def _introduce(run: Prepared) -> None:
     data, train = run.data, run.config.train
+    if data.spec.tokens:
+        held_out = (int((split.labels >= 0).sum()) for split in (data.validation, data.test))
+        kind = f"{len(data.spec.classes)} kinds of {data.spec.tokens}"
+        sizes, unit = (int(data.counts.sum()), *held_out), "tokens"
+    else:
+        kind = f"{dimensions(data.spec.input_shape)}, {len(data.spec.classes)} classes"
+        sizes, unit = (len(data.train), len(data.validation), len(data.test)), "examples"
     say(
-        f"Data: {data.spec.name} ({data.origin}), {dimensions(data.spec.input_shape)}, "
-        f"{len(data.spec.classes)} classes; {len(data.train):,} training, "
-        f"{len(data.validation):,} validation and {len(data.test):,} test examples, "
+        f"Data: {data.spec.name} ({data.origin}), {kind}; {sizes[0]:,} training, "
+        f"{sizes[1]:,} validation and {sizes[2]:,} test {unit}, "
         + ("streamed" if isinstance(data.train.rows, Streamed) else "in memory")
     )
     say(
@@ -197,7 +140,7 @@ def _check_agreement(loop: Loop) -> None:
 def _finish(loop: Loop, core: keras.Model) -> Record:
     """Score and save the weights that were best on validation."""
     trainer, data = loop.trainer, loop.data
-    fit = trainer.evaluate(splits.sample(data.train, _TRAINING_EXAMPLES_SCORED))
+    fit = trainer.evaluate(sample(data.train, _TRAINING_EXAMPLES_SCORED))
     trainer.state.set_weights(loop.best_weights)
     test = trainer.evaluate(data.test)
     if trainer.cluster.is_chief:

@@ -40,7 +40,7 @@ D = "--dataset=digits"
         ("--resume", "needs --workdir"),
         ("--resume --workdir=absent", "holds no run"),
         ("evaluate absent", "holds no run"),
-        ("evaluate", "takes one RUN"),
+        ("evaluate", "takes RUN"),
         ("describe --input_shape=a,b", "not a list of sizes"),
         ("describe --input_shape=784", "images or signals"),
     ],

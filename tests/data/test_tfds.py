@@ -1,8 +1,4 @@
-import contextlib
-import functools
-import http.server
 import socket
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +11,7 @@ from ffn_lab import api
 from ffn_lab.config import DataConfig
 from ffn_lab.data import sources, tfds_download
 from ffn_lab.errors import InputError
-from tests.support import TINY, idx_folder, striped
+from tests.support import TINY, idx_folder, serving, striped
 
 
 @pytest.fixture(autouse=True)
@@ -132,17 +128,6 @@ def mirror(tmp_path, monkeypatch):
     monkeypatch.setattr(mnist, "_TRAIN_EXAMPLES", 300)
     monkeypatch.setattr(mnist, "_TEST_EXAMPLES", 50)
     return lambda port: monkeypatch.setattr(mnist.FashionMNIST, "URL", f"http://127.0.0.1:{port}/")
-
-
-@contextlib.contextmanager
-def serving(folder):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            yield server.server_port
-        finally:
-            server.shutdown()
 
 
 def test_fashion_mnist_is_downloaded_once_and_then_preferred_to_debians(tmp_path, mirror, capsys):

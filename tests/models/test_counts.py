@@ -32,6 +32,14 @@ def test_small_reference_models():
     assert (mixer["params"], mixer["flops_per_example"]) == (145_866, 2 * 2_672_256)
 
 
+def test_feedforward_layers_are_two_thirds_of_a_gpt2_block():
+    sizes = {"model.width": 768, "model.heads": 12, "model.depth": 1, "data.dataset": "any.txt"}
+    result = api.describe("transformer", sizes, classes=2)
+    blocks = [layer["params"] - 2 * 768 for layer in result["layers"] if layer["part"] == "blocks"]
+    assert blocks == [2_362_368, 4_722_432]
+    assert result["feedforward_share"] == 4_722_432 / result["params"]
+
+
 def test_gpt2s_feedforward_layer():
     layer = layers.FeedForward()
     layer.build((None, 768))
@@ -56,7 +64,7 @@ def test_einsum_and_convolution_are_counted_and_a_fourier_transform_is_unknown()
     assert counted(keras.layers.Conv1D(3, 2, padding="same")) == 6 * 3 * 2 * 8
 
 
-@pytest.mark.parametrize("name", ["mlp", "plain", "residual", "mixer"])
+@pytest.mark.parametrize("name", ["mlp", "plain", "residual", "mixer", "transformer"])
 def test_outline_agrees_with_the_built_model_which_keras_can_fit(name):
     model = settings.resolve({"model.name": name, "model.depth": 1}).model
     core = builder.build_core(model, SPEC, seed=0)

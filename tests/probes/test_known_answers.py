@@ -87,7 +87,7 @@ def test_a_block_that_does_nothing_shows_in_every_probe():
     blocks, trace = measured(net), analysis.trace(net, SAMPLE)
     assert blocks[1]["branch_ratio"] == 0 < blocks[0]["branch_ratio"]
     assert blocks[1]["stream_rms"] == blocks[0]["stream_rms"]
-    loss = analysis.losses(trace.logits, LABELS).mean()
+    loss = trace.outcomes.losses.mean()
     same = [
         without == pytest.approx(loss, rel=1e-6)
         for without in analysis.loss_without_each(net, SAMPLE)
@@ -147,9 +147,13 @@ def test_a_unit_that_reads_one_pixel_shows_it_and_is_excited_by_it():
     assert np.argwhere(weights.first_filters(net)).tolist() == [[2, 1, 4, 0]]
     top = analysis.top_examples(analysis.trace(net, SAMPLE).peaks[0], units=1, examples=3)
     assert top == {2: np.argsort(-X[:, 1, 4, 0])[:3].tolist()}
-    logits = analysis.logits(net, SAMPLE)
+    predicted = net.core(X).numpy().argmax(1)
+    assert analysis.trace(net, SAMPLE).sparsity == [
+        pytest.approx((3 + (X[:, 1, 4] <= 0).mean()) / 4)
+    ]
     np.testing.assert_array_equal(
-        analysis.confusion(logits, LABELS), confusion_matrix(LABELS, logits.argmax(1))
+        analysis.confusion(analysis.outcomes(net, SAMPLE).predicted, LABELS, 3),
+        confusion_matrix(LABELS, predicted),
     )
 
 

@@ -98,6 +98,15 @@ def test_what_the_study_varies_cannot_be_set_for_all(tmp_path):
         read(tmp_path, TWO, {"model.depth": 5})
 
 
+def test_a_repeated_study_compares_within_each_repeat_and_text_is_judged_by_loss():
+    path = definition.locate("ffn_in_transformer")
+    study = definition.read(path, {}, {"repeat": {"model.width": [16, 32]}})
+    assert (study.metric, study.repeats, len(study.arms)) == ("loss", 2, 12)
+    assert study.contrasts == tuple((i + at, at) for at in (0, 6) for i in range(1, 6))
+    assert [arm.config.model.width for arm in study.arms] == [16] * 6 + [32] * 6
+    assert study.arms[7].name == "GELU, width=32"
+
+
 def test_budgets_are_read_with_their_suffixes():
     texts = ("params:150k", "flops:5m", "params:1.5e5", "flops")
     expected = [("params", 150_000), ("flops", 5_000_000), ("params", 150_000), ("flops", None)]

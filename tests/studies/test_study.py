@@ -17,7 +17,17 @@ from tensorboard.plugins.hparams import backend_context
 from ffn_lab import api, settings
 from ffn_lab.errors import InputError
 from ffn_lab.records import RunFolder
-from tests.support import ROOT, events, finish, idx_folder, last_weights, launch, snapshot, wait_for
+from tests.support import (
+    ROOT,
+    events,
+    finish,
+    idx_folder,
+    last_weights,
+    launch,
+    snapshot,
+    verses,
+    wait_for,
+)
 
 NAME = "<b>=1+1"
 STUDY = f"""
@@ -114,7 +124,7 @@ def test_tensorboard_finds_the_hparams_and_the_spread(study):
     )
     hparams = backend.hparams_metadata(request, "")
     experiment = backend.experiment_from_metadata(request, "", True, hparams, None)
-    assert len(hparams) == 6
+    assert len(hparams) == 1 + 6
     assert {"arm", "model.block", "train.learning_rate"} <= {
         info.name for info in experiment.hparam_infos
     }
@@ -229,9 +239,13 @@ def test_each_shipped_study_runs_at_a_tiny_size(name, tmp_path):
         "data.dataset": idx_folder(tmp_path / "data", count=18_000, shape=(4, 4)),
         "train.optimizer": "sgd",
     }
+    if name == "ffn_in_transformer":
+        tiny |= {"data.dataset": verses(tmp_path), "model.context": 8}
     if name not in ("depth", "width_vs_depth"):
         tiny["model.depth"] = 1
     results = api.ablate(name, tiny, seeds=1, workdir=tmp_path / "out")
-    assert all(0 <= arm["mean"] <= 1 for arm in results["arms"])
+    assert all(
+        0 <= arm["mean"] <= (1 if results["metric"] == "accuracy" else 5) for arm in results["arms"]
+    )
     assert {difference["verdict"] for difference in results["differences"]} == {"none"}
     assert "One seed gives no verdict" in (tmp_path / "out" / "report.html").read_text()

@@ -1,0 +1,6 @@
+question: On images, does attention mix tokens better than an MLP does?
+budget: params
+base: {train.epochs: 3}
+arms:
+  mixer: {model: mixer}
+  transformer: {model: transformer}

@@ -1,0 +1,1 @@
+"""Other people's checkpoints into our models. See docs/pretrained.md."""

@@ -1,0 +1,84 @@
+"""Run in the peers' environment: writes checkpoints, and what their own libraries compute."""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import save_file
+
+PROMPT = "ROMEO:\nBut, soft! what light through yonder window breaks?"
+
+
+def shaken(model):
+    """Norms start at one, and biases and heads at zero, which would hide a mix-up."""
+    for parameter in model.parameters():
+        parameter += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def feedforward(model):
+    x = torch.randn(2, 3, model.config.hidden_size)
+    return {"x": x, "y": torch.stack([layer.mlp(x) for layer in model.model.layers])}
+
+
+def llama(folder):
+    sizes = {"hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 2, "vocab_size": 50}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=4, num_key_value_heads=2, mlp_bias=True
+    )
+    model = shaken(transformers.LlamaForCausalLM(config))
+    model.save_pretrained(folder, max_shard_size="8KB")
+    return feedforward(model)
+
+
+def smollm(_):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return feedforward(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+
+
+def distilgpt2(_):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    ids = tokenizer(PROMPT, return_tensors="pt").input_ids
+    greedy = model.generate(ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
+    return {"x": ids, "y": model(ids).logits, "prompt": PROMPT, "greedy": tokenizer.decode(greedy)}
+
+
+def mixer(folder):
+    # timm imports torchvision for its data pipeline and for other models.
+    for name in (
+        "",
+        ".transforms",
+        ".transforms.functional",
+        ".ops",
+        ".ops.misc",
+        ".datasets",
+        ".models",
+        ".models.feature_extraction",
+    ):
+        sys.modules[f"torchvision{name}"] = mock.MagicMock()
+    from timm.models import mlp_mixer
+
+    model = shaken(
+        mlp_mixer.MlpMixer(num_classes=3, img_size=12, patch_size=4, num_blocks=2, embed_dim=16)
+    )
+    save_file(model.state_dict(), folder / "model.safetensors")
+    mean, std = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
+    config = {"architecture": "mixer_s16_224", "pretrained_cfg": {"mean": mean, "std": std}}
+    (folder / "config.json").write_text(json.dumps(config))
+    x = torch.randint(256, (5, 12, 12, 3), dtype=torch.uint8)
+    standardised = (x / 255 - torch.tensor(mean)) / torch.tensor(std)
+    return {"x": x, "y": model(standardised.permute(0, 3, 1, 2))}
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    for write in (llama, smollm, distilgpt2, mixer):
+        folder = Path(sys.argv[1], write.__name__)
+        folder.mkdir()
+        np.savez(folder / "expected.npz", **write(folder))

@@ -1,0 +1,74 @@
+"""Imports against transformers and timm. `make test-slow` installs them."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from ffn_lab import api
+from tests.support import ROOT, striped, verses, write_idx
+
+PYTHON = ROOT / ".venv" / "peers" / "bin" / "python"
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.hub,
+    pytest.mark.skipif(not PYTHON.exists(), reason="the peers' environment is not set up"),
+]
+DISTILGPT2 = "hf:distilbert/distilgpt2"
+
+
+@pytest.fixture(scope="module")
+def peers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("peers")
+    subprocess.run([PYTHON, ROOT / "tests" / "pretrained" / "peers.py", folder], check=True)
+    return folder
+
+
+def assert_agrees(ours, theirs):
+    error = np.abs(np.asarray(ours) - theirs).max() / np.abs(theirs).max()
+    print(f"relative error {error:.1e}")
+    assert error < 1e-4
+
+
+@pytest.mark.parametrize("name", ["llama", "smollm"])
+def test_feedforward_layers_equal_transformers(peers, name):
+    expected = np.load(peers / name / "expected.npz")
+    layers = api.load_feedforward(
+        peers / name if name == "llama" else "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+    for layer, theirs in zip(layers, expected["y"], strict=True):
+        assert_agrees(layer(expected["x"]), theirs)
+
+
+def test_distilgpt2_gives_the_logits_and_the_text_of_transformers(peers):
+    expected = np.load(peers / "distilgpt2" / "expected.npz")
+    assert_agrees(api.load_model(DISTILGPT2)(expected["x"]), expected["y"])
+    result = api.predict(DISTILGPT2, str(expected["prompt"]), length=8, temperature=0)
+    assert result["predictions"][0]["continuation"] == str(expected["greedy"])
+
+
+def test_distilgpt2_can_be_inspected(tmp_path):
+    text = {"data.dataset": verses(tmp_path), "model.context": 16}
+    result = api.inspect(DISTILGPT2, text, workdir=tmp_path / "out")
+    feedforward = result["blocks"][1::2]
+    assert len(feedforward) == 6 and all(0.7 < block["sparsity"] < 1 for block in feedforward)
+    assert feedforward[0]["loss_without"] > result["loss"] + 1
+    assert len(result["units"][0]["units"][0]["promotes"]) == 8
+
+
+def test_the_mixer_gives_timms_logits_and_is_evaluated_and_fine_tuned(peers, tmp_path):
+    expected = np.load(peers / "mixer" / "expected.npz")
+    model = api.load_model(peers / "mixer")
+    assert_agrees(model(expected["x"]), expected["y"])
+    images, labels = striped(200, (12, 12, 3))
+    for split in ("train", "t10k"):
+        write_idx(tmp_path / f"{split}-images-idx4-ubyte", images)
+        write_idx(tmp_path / f"{split}-labels-idx1-ubyte", labels)
+    scores = api.evaluate(peers / "mixer", {"data.dataset": tmp_path})
+    assert scores["accuracy"] == (np.argmax(model(images), 1) == labels).mean()
+    changes = {"model.init_from": peers / "mixer", "train.steps": 1, "train.learning_rate": 1e-9}
+    api.train(None, changes | {"data.dataset": tmp_path}, workdir=tmp_path / "run")
+    *body, head, _ = api.load_model(tmp_path / "run").get_weights()
+    for ours, theirs in zip(body, model.get_weights(), strict=False):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    assert np.abs(head).max() < 1e-6
