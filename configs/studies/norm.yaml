@@ -1,6 +1,6 @@
 question: Which norm, and where?
 model: residual
-base: {model.width: 48, model.depth: 8, train.epochs: 3}
+base: {model.width: 48, model.depth: 8, train.epochs: 9}
 arms:
   LayerNorm before: {model.norm: layer, model.norm_position: pre}
   LayerNorm after: {model.norm: layer, model.norm_position: post}
