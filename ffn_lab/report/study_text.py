@@ -161,7 +161,8 @@ def cautions(results: Record) -> list[str]:
     }
     for key, meaning in marks.items():
         if names := [arm["name"] for arm in results["arms"] if arm[key]]:
-            notes.append(f"{meaning}: {'; '.join(names)}.")
+            which = "every arm" if len(names) == len(results["arms"]) else "; ".join(names)
+            notes.append(f"{meaning}: {which}.")
     if untuned := [arm["name"] for arm in results["arms"] if not arm["search"]]:
         notes.append(f"The learning rate was fixed, not tuned, for: {'; '.join(untuned)}.")
     if added := results["seeds_added_later"]:

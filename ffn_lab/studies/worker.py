@@ -1,6 +1,7 @@
 """A worker process: one JSON request a line on standard input, replies on standard output."""
 
 import contextlib
+import gc
 import json
 import os
 import queue
@@ -53,6 +54,7 @@ class _Handlers:
                 )
         except DivergedError:
             pass  # A result like any other: its summary says so.
+        gc.collect()  # A Keras model is full of cycles, and its weights are outside Python's count.
         return {}
 
 

@@ -67,7 +67,7 @@ def inspect(source: saved.Source, config: Config, out: Folder, split: str, offli
         "mistakes": _mistakes(trace.outcomes, labels, spec.classes),
     }
     raw, exhibits = shown.take(np.arange(len(shown))), None
-    for block, units in _units(anatomy, trace):
+    for block, units in _units(anatomy, trace, sample.labels[0].size):
         result["units"].append({"block": block.number, "units": units})
         if trained.tokenizer:
             for unit in units:
@@ -91,7 +91,9 @@ def inspect(source: saved.Source, config: Config, out: Folder, split: str, offli
     return result
 
 
-def _units(anatomy: Anatomy, trace: analysis.Trace) -> Iterator[tuple[Block, list[Record]]]:
+def _units(
+    anatomy: Anatomy, trace: analysis.Trace, window: int
+) -> Iterator[tuple[Block, list[Record]]]:
     found = [
         (block, peaks)
         for block, peaks in zip(anatomy.blocks, trace.peaks, strict=True)
@@ -99,6 +101,9 @@ def _units(anatomy: Anatomy, trace: analysis.Trace) -> Iterator[tuple[Block, lis
     ]
     for index in np.linspace(0, len(found) - 1, min(len(found), _BLOCKS_SHOWN)).round().astype(int):
         block, peaks = found[index]
+        if window > 1:
+            # A window's first token has outsized activations whatever it is, and no passage.
+            peaks = np.where(np.arange(len(peaks))[:, None] % window, peaks, np.median(peaks, 0))
         top = analysis.top_examples(peaks, _UNITS, _EXAMPLES_A_UNIT).items()
         yield (
             block,
