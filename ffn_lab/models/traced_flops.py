@@ -9,6 +9,7 @@ from ffn_lab.layers.parts import Shape
 
 # Operations that may hide products, or do their work by other means.
 _OPAQUE = ("While", "If", "Case", "PyFunc", "PartitionedCall", "FFT", "Matrix", "Svd", "Qr", "Conv")
+_ONLY_SELECTING = ("MatrixBandPart", "MatrixDiag", "MatrixSetDiag")
 
 
 def multiply_adds(layer: keras.Layer, shape: Shape) -> int | None:
@@ -28,6 +29,8 @@ def multiply_adds(layer: keras.Layer, shape: Shape) -> int | None:
 
 def _count(operation: tf.Operation) -> int | None:
     kind = operation.type
+    if kind.startswith(_ONLY_SELECTING):
+        return 0
     if "MatMul" not in kind and kind not in ("Einsum", "Conv2D", "DepthwiseConv2dNative"):
         return None if any(word in kind for word in _OPAQUE) else 0
     if not all(t.shape.is_fully_defined() for t in (*operation.inputs, *operation.outputs)):
