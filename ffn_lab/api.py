@@ -18,6 +18,7 @@ from ffn_lab.errors import InputError
 from ffn_lab.pretrained import architectures
 from ffn_lab.pretrained.checkpoint import Checkpoint
 from ffn_lab.records import Folder, Record, RunFolder, StudyFolder, write_bytes
+from ffn_lab.report import tables
 from ffn_lab.requests import PathLike
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "demo",
     "describe",
     "evaluate",
+    "export",
     "inspect",
     "load_feedforward",
     "load_model",
@@ -73,12 +75,16 @@ def evaluate(
     run: PathLike,
     settings: Changes = None,
     *,
-    split: str = "test",
+    split: str | None = None,
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
 ) -> Record:
-    """Score a saved run's best model, or a checkpoint, on the train, validation or test split."""
-    split = requests.split_name(split)
+    """Score a saved run's best model, or a checkpoint, on the train, validation or test split.
+
+    The default is the test split; or, of a `data.dataset` given here that has none, every example.
+    """
+    is_new = "data.dataset" in requests.gather(None, None, settings)
+    split = requests.split_name(split) if split else None if is_new else "test"
     source, chosen = _trained(run, settings, plugins, offline, needs_data=True)
     result: Record = _load("workflows.evaluate", plugins).evaluate(source, chosen, split, offline)
     return result
@@ -109,24 +115,51 @@ def inspect(
 
 def predict(
     run: PathLike,
-    prompts: str | Sequence[str],
+    inputs: PathLike | Sequence[PathLike],
     settings: Changes = None,
     *,
+    output: PathLike | None = None,
     length: int = 200,
     temperature: float = 0.8,
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
 ) -> Record:
-    """Continue each prompt by `length` tokens, with a run on text or a GPT-2."""
+    """Classes with probabilities, or values, for images, folders, .npz files or tables.
+
+    A model of text takes prompts, and adds `length` tokens to each. `output` is a new CSV file.
+    """
     if not (1 <= length <= 100_000 and 0 <= temperature <= 100):
         raise InputError("--length goes from 1 to 100,000, and --temperature from 0 to 100.")
     source, chosen = _trained(run, settings, plugins, offline, also_free=("seed",))
-    if chosen.model.stem != "tokens":
-        raise InputError(f"predict continues a text, and {run} is a model of images. Use evaluate.")
-    prompts = [prompts] if isinstance(prompts, str) else prompts
-    result: Record = _load("workflows.predict", plugins).predict(
-        source, chosen, prompts, length, temperature
-    )
+    inputs = [inputs] if isinstance(inputs, str | Path) else inputs
+    path = None if output is None else requests.new_path(output)
+    if chosen.model.stem == "tokens":
+        result: Record = _load("workflows.generate", plugins).generate(
+            source, chosen, list(map(str, inputs)), length, temperature
+        )
+    else:
+        files = requests.existing_paths(inputs)
+        result = _load("workflows.predict", plugins).predict(source, chosen, files)
+    if path:
+        with Folder(path.parent).writing():
+            text = tables.predictions(result["predictions"])
+            write_bytes(path, text.encode(errors="surrogateescape"))
+    return result
+
+
+def export(
+    run: PathLike,
+    *,
+    output: PathLike | None = None,
+    plugins: Sequence[PathLike] = (),
+    offline: bool = False,
+) -> Record:
+    """Write a SavedModel that takes raw inputs to `output`, by default `export` in the run."""
+    source, chosen = _trained(run, None, plugins, offline)
+    if output is None and not isinstance(source, RunFolder):
+        raise InputError(f"{run} is no run of ours to write into. Add --output=DIR.")
+    path = requests.new_path(Path(run, "export") if output is None else output)
+    result: Record = _load("workflows.export", plugins).export(source, chosen, path)
     return result
 
 
@@ -146,7 +179,7 @@ def load_model(
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
 ) -> Any:
-    """A run, a GPT-2 or a timm Mixer as a Keras model from raw pixels or token ids to logits."""
+    """A run, a GPT-2 or a timm Mixer as a Keras model from raw inputs to logits or values."""
     opened, chosen = _trained(source, settings, plugins, offline)
     return _load("workflows.saved", plugins).load(opened, chosen).whole_model()
 
@@ -175,7 +208,7 @@ def describe(
 def ablate(study: PathLike | None = None, settings: Changes = None, **options: Any) -> Record:
     """Run a study, named or in a YAML file, and return its results. `settings` go to all arms.
 
-    The options are the command's flags: `config`, `seeds`, `budget`, `repeat`, `split`,
+    The options are the command's flags: `config`, `seeds`, `folds`, `budget`, `repeat`, `split`,
     `dry_run`, `jobs`, `workdir`, `plugins`, `resume` and `offline`.
     """
     from ffn_lab.studies.request import Request
@@ -186,7 +219,10 @@ def ablate(study: PathLike | None = None, settings: Changes = None, **options: A
 def compare(
     models: Sequence[str] | None = None, settings: Changes = None, **options: Any
 ) -> Record:
-    """Compare presets at equal parameters, each with each. The options are those of `ablate`."""
+    """Compare presets at equal parameters, each with each. The options are those of `ablate`.
+
+    On a table or on vectors, the default models include a linear one and trees.
+    """
     from ffn_lab.studies.request import Request
 
     return Request(known.CONFIGS / "studies" / "compare.yaml", settings, models, **options).run()

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
+from ffn_lab.kinds import is_table, is_text
+
 _SYNONYMS = {"before": "pre", "after": "post", "around": "sandwich", "layernorm": "layer"}
 _SYNONYMS |= {"rmsnorm": "rms", "swish": "silu", "squared_relu": "relu2"}
 
@@ -28,6 +30,13 @@ def _sizes(value: Any) -> Any:
     return [value] if isinstance(value, int | float) else value
 
 
+def _names(value: Any) -> Any:
+    """Reads `id` and `id,notes` as lists."""
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return [] if value is None else [value] if isinstance(value, int | float) else value
+
+
 Word = BeforeValidator(_word)
 Number = BeforeValidator(_number)
 Size = Annotated[int, Number, Field(ge=1, le=1_000_000)]
@@ -38,6 +47,9 @@ Fraction = Annotated[float, Number, Field(ge=0, lt=1)]
 Probability = Annotated[float, Number, Field(ge=0, le=1)]
 Sizes = BeforeValidator(_sizes)
 Extent = Annotated[Annotated[tuple[Size, ...], Field(min_length=1, max_length=2)] | None, Sizes]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Choice = Annotated[bool | None, BeforeValidator(lambda value: None if value == "auto" else value)]
 Activation = Annotated[
     Literal["gelu", "gelu_tanh", "relu", "relu2", "silu", "tanh", "sigmoid", "none"], Word
 ]
@@ -49,17 +61,14 @@ class Section(BaseModel):
     )
 
 
-def is_text(dataset: object) -> bool:
-    name = str(dataset).strip().lower()
-    return name.endswith((".txt", ".text", ".md")) or name.replace("-", "_") == "tiny_shakespeare"
-
-
 class ModelConfig(Section):
     name: str = "residual"
     stem: Annotated[Literal["flatten", "patches", "tokens"], Word] = "flatten"
     patch: Extent = None
+    patch_count: Annotated[Size, Field(le=4096)] = 16
     patch_overlap: Annotated[int, Number, Field(ge=0, le=256)] = 0
     positions: bool = False
+    embedding: Annotated[Size, Field(le=1024)] = 8
     width: Size = 128
     depth: Annotated[int, Number, Field(ge=0, le=512)] = 2
     hidden: Annotated[tuple[Size, ...], Sizes, Field(max_length=512)] = ()
@@ -111,14 +120,24 @@ class ModelConfig(Section):
         return self
 
     @property
+    def is_linear(self) -> bool:
+        return self.block == "dense" and not self.hidden
+
+    @property
+    def is_trees(self) -> bool:
+        return self.block == "trees"
+
+    @property
     def unused(self) -> set[str]:
         """The settings that this kind of model does not read."""
+        if self.is_trees:
+            return set(type(self).model_fields) - {"name", "block"}
         if self.block == "dense":
             read = {"name", "stem", "block", "hidden", "activation", "dropout", "init", "zero_head"}
-            return set(type(self).model_fields) - read - {"init_from"}
+            return set(type(self).model_fields) - read - {"init_from", "embedding"}
         unused = {"hidden"}
         if self.stem != "patches":
-            unused |= {"patch", "patch_overlap"}
+            unused |= {"patch", "patch_count", "patch_overlap"}
         if self.stem != "tokens":
             unused |= {"context"}
         if self.token_mixing != "attention":
@@ -132,7 +151,18 @@ class DataConfig(Section):
     dataset: Annotated[str, Field(min_length=1)] | None = None
     data_dir: str | None = None
     image_size: Extent = None
-    stream: Annotated[bool | None, BeforeValidator(lambda v: None if v == "auto" else v)] = None
+    stream: Choice = None
+    target: Name | None = None
+    task: Annotated[Literal["auto", "classification", "regression"], Word] = "auto"
+    ignore: Names = ()
+    categorical: Names = ()
+    missing: Names = ()
+    decimal: Annotated[Literal["auto", "point", "comma"], Word] = "auto"
+    day_first: Choice = None
+    group: Name | None = None
+    time: Name | None = None
+    folds: Annotated[Annotated[int, Field(ge=2, le=100)] | None, Number] = None
+    fold: Annotated[int, Number, Field(ge=0)] = 0
     tokens: Annotated[Literal["characters", "bytes"], Word] = "characters"
     train_examples: Annotated[Count | None, Number] = None
     label_noise: Probability = 0.0
@@ -149,6 +179,13 @@ class DataConfig(Section):
             raise ValueError(
                 "data.shift, data.flip and data.erase mean nothing once data.permute_pixels has "
                 "scattered the neighbours. Set data.augment=false."
+            )
+        if self.fold >= (self.folds or 1):
+            raise ValueError(f"data.fold={self.fold} needs more data.folds: it counts from 0.")
+        if self.time and (self.group or self.folds):
+            raise ValueError(
+                "data.time tests on the latest rows, which groups or folds would mix with earlier "
+                "ones. Give one or the other."
             )
         return self
 
@@ -207,14 +244,31 @@ class Config(Section):
         if not is_text(self.data.dataset):
             if self.model.stem == "tokens" and self.data.dataset:
                 raise ValueError("This model reads text. Give --dataset a .txt file.")
-            return self
-        if self.model.stem != "tokens":
+        elif self.model.stem != "tokens":
             raise ValueError(
                 f"model.stem={self.model.stem} would let a token see the ones after it, which it "
                 "has to predict. On text, use --model=transformer."
             )
-        for_images = ["image_size", "stream", "train_examples", "label_noise", "permute_pixels"]
-        for_images += ["shift", "flip", "erase", "mixup"] * self.data.augment
-        if used := [key for key in for_images if getattr(self.data, key)]:
-            raise ValueError(f"data.{used[0]} does not apply to a text. Leave it out.")
+        return self
+
+    @model_validator(mode="after")
+    def _settings_suit_data(self) -> Self:
+        data = self.data
+        for_tables = ["target", "ignore", "categorical", "missing", "group", "time"]
+        for_images = ["image_size", "stream", "permute_pixels"]
+        for_images += ["shift", "flip", "erase", "mixup"] * data.augment
+        if is_text(data.dataset):
+            what, foreign = "a text", [*for_images, *for_tables]
+            foreign += ["train_examples", "label_noise", "folds"]
+        elif is_table(data.dataset):
+            what, foreign = "a table", for_images
+            if self.model.init_from:
+                raise ValueError("--init_from does not apply to a table. Leave it out.")
+        else:
+            what, foreign = (
+                f"{data.dataset or 'the default data set'}, which is no table",
+                for_tables,
+            )
+        if used := [key for key in foreign if getattr(data, key)]:
+            raise ValueError(f"data.{used[0]} does not apply to {what}. Leave it out.")
         return self

@@ -9,11 +9,14 @@ from ffn_lab import plugins, settings
 from ffn_lab.config import Config, ModelConfig
 from ffn_lab.console import warn
 from ffn_lab.errors import InputError, either
+from ffn_lab.kinds import is_table
 from ffn_lab.settings import Settings
 
 PathLike = str | Path
 # Settings that do not change what a run computes, by the start of their keys.
 FREE_ON_RESUME = ("runtime.", "train.checkpoint_", "train.keep_", "data.data_dir", "data.stream")
+# How to read a file, which may be another one than the model was trained on.
+_OF_THE_FILE = tuple(f"data.{k}" for k in ("dataset", "target", "missing", "decimal", "day_first"))
 
 
 def gather(model: str | None, file: PathLike | None, changes: Mapping[str, Any] | None) -> Settings:
@@ -79,7 +82,10 @@ def reopened_config(
     """The settings of a trained model, on this machine's devices."""
     for name in plugins.changed(stored.plugins, plugin_files):
         warn(f"The plug-in {name} has changed since this run was trained.")
-    free = (*FREE_ON_RESUME, "data.dataset", "train.batch_size", "train.precision", *also_free)
+    free = (*FREE_ON_RESUME, *_OF_THE_FILE, "train.batch_size", "train.precision", *also_free)
+    if "data.dataset" in given and is_table(given["data.dataset"]) != is_table(stored.data.dataset):
+        what = "a" if is_table(stored.data.dataset) else "no"
+        raise InputError(f"The model reads {what} table, unlike {given['data.dataset']}.")
     if fixed := [key for key in given if not key.startswith(free)]:
         raise InputError(f"{fixed[0]} belongs to the trained model, and cannot be changed now.")
     config = settings.replace(stored, {"runtime.device": "auto", "runtime.replicas": None} | given)
@@ -91,6 +97,24 @@ def folder_to_resume(workdir: PathLike | None) -> PathLike:
     if workdir is None:
         raise InputError("--resume needs --workdir=DIR, the folder to go on with.")
     return workdir
+
+
+def new_path(path: PathLike) -> Path:
+    chosen = Path(path).expanduser()
+    if os.path.lexists(chosen):
+        raise InputError(f"{path} exists, and is never overwritten. Choose another --output.")
+    nearest = next(parent for parent in chosen.parents if os.path.lexists(parent))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest} is not a folder that can be written. Change --output.")
+    return chosen
+
+
+def existing_paths(paths: Sequence[PathLike]) -> list[Path]:
+    if not paths:
+        raise InputError("There is nothing to predict. Name a file or a folder.")
+    if absent := [path for path in paths if not os.path.exists(os.path.expanduser(path))]:
+        raise InputError(f"There is no folder or file {absent[0]}.")
+    return [Path(path).expanduser() for path in paths]
 
 
 def split_name(name: str) -> str:
@@ -106,7 +130,8 @@ def _same(key: str, stored: Any, given: Any) -> bool:
         return key in _FILLED_IN
     if key in ("data.dataset", "model.init_from"):
         path = os.path.realpath(os.path.expanduser(given))
-        return stored in (given, path, given.lower().replace("-", "_"))
+        linked = os.path.join(os.path.realpath(os.path.dirname(given)), os.path.basename(given))
+        return stored in (given, path, linked, given.lower().replace("-", "_"))
     if key == "model.patch" and stored:
         return stored in (given, given * len(stored))
     if key == "model.name":

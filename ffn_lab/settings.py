@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ffn_lab import yaml_text
-from ffn_lab.config import Config, is_text
+from ffn_lab.config import Config
 from ffn_lab.errors import InputError, suggestion
+from ffn_lab.kinds import kind_of
 
 Settings = dict[str, Any]
 
@@ -16,6 +17,9 @@ _PACKAGE = Path(__file__).parent
 # A wheel holds configs/ inside the package, a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _OPEN_ENDED = ("model.block_args", "plugins")
+_COLUMN_NAMES = [
+    f"data.{k}" for k in ("target", "ignore", "categorical", "missing", "group", "time")
+]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Settings:
@@ -51,7 +55,12 @@ def assignments(texts: Iterable[str]) -> Settings:
         key, equals, value = text.partition("=")
         if not equals:
             raise InputError(f"--set {text} has no value. Write KEY=VALUE, as in model.width=64.")
-        settings |= flatten({key: yaml_text.parse(value, f"--set {text}")})
+        # A column may be named `#`, `007` or `size: mm`, which YAML would not leave alone.
+        is_verbatim = _spelling(key) in _COLUMN_NAMES and not value.startswith(("[", '"', "'"))
+        is_verbatim &= value.lower() not in ("", "null")
+        settings |= flatten(
+            {key: value if is_verbatim else yaml_text.parse(value, f"--set {text}")}
+        )
     return settings
 
 
@@ -67,26 +76,31 @@ def read(path: Path) -> Settings:
 
 
 def preset(name: object, dataset: object = None) -> Settings:
-    """A model's settings. On a text, its patches become tokens, and text/ may change more."""
+    """A model's settings, with what the folder for the kind of data changes in them."""
     presets = {path.stem: path for path in (CONFIGS / "models").glob("*.yaml")}
-    known = str(name).strip().lower()
+    known, kind = str(name).strip().lower(), kind_of(dataset)
     if known not in presets:
         raise InputError(f"There is no model named {name}. {suggestion(known, presets)}")
     chosen = read(presets[known]) | {"model.name": known}
-    if is_text(dataset) and chosen.get("model.stem") == "patches":
-        on_text = CONFIGS / "models" / "text" / f"{known}.yaml"
-        chosen |= {"model.stem": "tokens", "data.image_size": None}
-        chosen |= read(on_text) if on_text.exists() else {}
-    return chosen
+    if (
+        kind not in ("images", "colour") and known != "trees"
+    ):  # A preset's own recipe was tuned on images.
+        chosen = {key: value for key, value in chosen.items() if key.startswith("model.")}
+    if kind == "text" and chosen.get("model.stem") == "patches":
+        chosen["model.stem"] = "tokens"
+    changes = CONFIGS / "models" / kind / f"{known}.yaml"
+    return chosen | (read(changes) if changes.exists() else {})
 
 
 def default_model(dataset: object) -> str:
-    return "transformer" if is_text(dataset) else "mixer"
+    defaults = {"text": "transformer", "table": "residual", "vectors": "residual"}
+    return defaults.get(kind_of(dataset), "mixer")
 
 
 def recipe(dataset: object) -> Settings:
     """The defaults that follow from the kind of data."""
-    return read(CONFIGS / "text.yaml") if is_text(dataset) else {}
+    path = CONFIGS / "recipes" / f"{kind_of(dataset)}.yaml"
+    return read(path) if path.exists() else {}
 
 
 def layered(*layers: Settings) -> Settings:

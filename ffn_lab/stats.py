@@ -3,11 +3,12 @@
 import bisect
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 ALPHA = 0.05
 POWER = 0.8
@@ -24,11 +25,20 @@ class Difference:
     seeds_needed: int | None = None
 
 
-def interval(values: Sequence[float], contrasts: int = 1) -> tuple[float, float] | None:
+def merit(scores: Mapping[str, Any], metric: str) -> tuple[float, ...]:
+    """Of a split's scores; higher is better. The loss settles a tie in accuracy."""
+    loss = math.inf if scores["loss"] is None else scores["loss"]
+    return (scores["accuracy"], -loss) if metric == "accuracy" else (-loss,)
+
+
+def interval(
+    values: Sequence[float], contrasts: int = 1, *, are_folds: bool = False
+) -> tuple[float, float] | None:
     """Student's 95% interval of the mean, with Bonferroni's correction. One value has none."""
     if len(values) < 2:
         return None
-    return _around(float(np.mean(values)), float(np.std(values, ddof=1)), len(values), contrasts)
+    deviation = float(np.std(values, ddof=1)) * _overlap(len(values), are_folds)
+    return _around(float(np.mean(values)), deviation, len(values), contrasts)
 
 
 def paired_difference(
@@ -39,8 +49,9 @@ def paired_difference(
     contrasts: int = 1,
     higher_is_better: bool = True,
     resolution: float = 0.0,
+    are_folds: bool = False,
 ) -> Difference:
-    """`arm` − `baseline`, seed by seed. A missing value withholds the verdict.
+    """`arm` − `baseline`, seed by seed or fold by fold. A missing value withholds the verdict.
 
     `resolution` is the metric's smallest step, such as one example's worth of accuracy.
     """
@@ -54,11 +65,13 @@ def paired_difference(
     if deviation < 1e-6 * resolution:
         # Counts can tie by luck, which is no certainty. Their rounding alone has this deviation.
         deviation = resolution / math.sqrt(6)
-    low, high = _around(mean, deviation, seeds, contrasts)
+    low, high = _around(mean, deviation * _overlap(seeds, are_folds), seeds, contrasts)
     if -margin <= low and high <= margin:
         return Difference(mean, (low, high), "equivalent")
     if low > 0 or high < 0:
         return Difference(mean, (low, high), "better" if (low > 0) == higher_is_better else "worse")
+    if are_folds:  # More folds of the same rows would not settle it.
+        return Difference(mean, (low, high), "no detectable difference")
     sought = max(abs(mean), margin)
     needed = seeds_needed(sought, deviation, contrasts, at_least=seeds + 1)
     return Difference(mean, (low, high), "no detectable difference", sought, needed)
@@ -69,16 +82,22 @@ def seeds_needed(effect: float, deviation: float, contrasts: int, at_least: int 
 
     def is_enough(seeds: int) -> bool:
         shift = effect / deviation * math.sqrt(seeds)
-        return bool(stats.nct.sf(_critical(seeds, contrasts), seeds - 1, shift) >= POWER)
+        return not special.nctdtr(seeds - 1, shift, _critical(seeds, contrasts)) > 1 - POWER
 
     counts = range(at_least, MAX_SEEDS + 1)
     place = bisect.bisect_left(counts, True, key=is_enough)
     return counts[place] if place < len(counts) else None
 
 
+def _overlap(count: int, are_folds: bool) -> float:
+    """Folds share training rows, so the variance of their mean is s²·(1/k + 1/(k − 1)), and not
+    s²/k (Nadeau and Bengio 2003). This is the factor on the deviation."""
+    return math.sqrt(1 + count / (count - 1)) if are_folds else 1.0
+
+
 @functools.cache
 def _critical(seeds: int, contrasts: int) -> float:
-    return float(stats.t.isf(ALPHA / 2 / max(1, contrasts), seeds - 1))
+    return float(-special.stdtrit(seeds - 1, ALPHA / 2 / max(1, contrasts)))
 
 
 def _around(mean: float, deviation: float, seeds: int, contrasts: int) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Builders and readers that several test files share."""
 
 import contextlib
+import csv
 import functools
 import gzip
 import http.server
@@ -80,6 +81,49 @@ def idx_folder(folder, count=300, shape=(6, 8), suffix=""):
         write_idx(folder / f"{split}-images-idx3-ubyte{suffix}", images)
         write_idx(folder / f"{split}-labels-idx1-ubyte{suffix}", labels)
     return folder
+
+
+def shops(count=240, seed=0):
+    """A header and rows of text. Size and town decide `kind` and `rent`. Some staff is missing."""
+    random = np.random.default_rng(seed)
+    rows = [["size (m²)", "town", "opened", "staff/day", "kind", "rent"]]
+    for _ in range(count):
+        size, town = random.uniform(20, 2000), random.choice(["Århus", "Bonn", "Le Mans"])
+        rent = 5000 + size * 3 + 2000 * (town == "Bonn") + random.normal(0, 50)
+        day = np.datetime64("2020-01-01") + random.integers(1000)
+        staff = "" if random.random() < 0.1 else str(random.integers(1, 9))
+        kind = "=small" if rent < 7500 else "large"
+        rows.append([f"{size:.2f}", str(town), str(day), staff, kind, f"{rent:.1f}"])
+    return rows
+
+
+def write_table(path, rows, delimiter=",", encoding="utf-8"):
+    with path.open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    return path
+
+
+def image_folder(folder, count=60, shape=(6, 8), seed=0):
+    """`striped` as PNG files, and the arrays in the order of the files."""
+    from PIL import Image
+
+    images, labels = striped(count, shape, seed)
+    for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder / "abc"[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / "abc"[label] / f"{index:04}.png")
+    order = np.argsort(labels, kind="stable")
+    return images[order, ..., None], labels[order]
+
+
+def load(dataset, **keys):
+    from ffn_lab.config import DataConfig
+    from ffn_lab.data import sources
+
+    return sources.load(DataConfig(dataset=str(dataset), **keys))[0]
+
+
+def everything(split):
+    return split.take(np.arange(len(split)))
 
 
 def verses(folder):

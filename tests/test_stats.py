@@ -86,3 +86,13 @@ def test_the_advised_seeds_find_the_difference_that_they_were_advised_for(true_d
     stated, true = np.mean(found, 0)
     print(f"found: the stated difference {stated}, the pilot's true one {true}")
     assert 0.7 < stated < 0.9
+
+
+def test_folds_get_nadeau_and_bengios_corrected_interval():
+    arm, baseline = np.array([0.9, 0.94, 0.91, 0.97, 0.93]), np.array([0.9, 0.9, 0.9, 0.92, 0.9])
+    gaps = arm - baseline
+    error = np.sqrt((1 / 5 + 1 / 4) * gaps.var(ddof=1))
+    found = stats.paired_difference(list(arm), list(baseline), margin=0.001, are_folds=True)
+    assert found.interval == pytest.approx(scipy.stats.t.interval(0.95, 4, gaps.mean(), error))
+    assert (found.verdict, found.seeds_needed) == ("no detectable difference", None)
+    assert stats.paired_difference(list(arm), list(baseline), margin=0.001).verdict == "better"

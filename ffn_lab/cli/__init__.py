@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import os
 import signal
 import sys
@@ -19,7 +20,8 @@ COMMANDS = {
     "report": "the report of a run or a study, again, from its files",
     "inspect": "what each block of a run does",
     "evaluate": "score a saved run",
-    "predict": "continue a prompt with a language model",
+    "predict": "a run's answers for new images, arrays, rows or prompts",
+    "export": "a run as a SavedModel that needs no FFN Lab",
     "demo": "a small exact demonstration, with figures",
 }
 
@@ -29,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if argv is None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
+    if argv is None and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack a user's letters.
     try:
         _run(arguments)
     except InterruptError as error:
@@ -37,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except LabError as error:
         print(f"Error: {error}", file=sys.stderr)
         return error.exit_status
+    except BrokenPipeError:  # As in `predict ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT

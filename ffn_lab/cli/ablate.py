@@ -26,6 +26,7 @@ def study_options(options: SimpleNamespace) -> dict[str, Any]:
     names = (
         "config",
         "seeds",
+        "folds",
         "budget",
         "repeat",
         "split",

@@ -1,6 +1,9 @@
 """Compare plain, residual and mixer stacks at equal parameters, each at its own best rate.
 
+On a table or on vectors, a linear model and gradient-boosted trees join them.
+
 python run.py compare --dataset=digits
+python run.py compare --dataset=FILE.csv --target=COLUMN --folds=5
 python run.py compare --models=mlp,residual --budget=flops:1M --dry_run
 python run.py compare --resume --workdir=runs/NAME --seeds=10
 """

@@ -1,6 +1,7 @@
 """Score the best model of a saved run, on the test split by default.
 
 python run.py evaluate runs/NAME --split=validation
+python run.py evaluate runs/NAME --dataset=new.csv    # all of it, unless it has a test split
 python run.py evaluate hf:distilbert/distilgpt2 --dataset=FILE.txt
 """
 
@@ -19,9 +20,10 @@ def run(options: SimpleNamespace) -> Record:
     result = api.evaluate(
         options.argument,
         options.settings,
-        split=options.split or "test",
+        split=options.split,
         plugins=options.plugin,
         offline=options.offline,
     )
-    print(f"{result['split'].capitalize()} {tables.scores(result)} of {result['dataset']}")
+    label = "Overall" if result["split"] == "all" else result["split"].capitalize()
+    print(f"{label} {tables.scores(result)} of {result['dataset']}")
     return result

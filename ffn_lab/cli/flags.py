@@ -27,15 +27,17 @@ def _switch(text: str) -> Flag:
 FLAGS = {
     "model": Flag(
         "NAME",
-        "mlp, plain, residual, mixer (the default), transformer (the default on text), or a "
-        "published size: mixer_s32, mixer_s16, mixer_b32, mixer_b16, mixer_l16",
+        "mlp, plain, residual (the default on tables and vectors), mixer (the default), "
+        "mixer_long, transformer (the default on text), linear, trees, or a published size: "
+        "mixer_s32, mixer_s16, mixer_b32, mixer_b16, mixer_l16",
     ),
     "dataset": Flag(
         "NAME|PATH",
-        "a labelled image data set of TensorFlow Datasets, digits, a folder of IDX files, a .txt "
-        "file, or tiny_shakespeare (default: fashion_mnist)",
+        "a folder of images or of IDX files; a .csv, .tsv, .parquet, .npz or .txt file; digits; or "
+        "a labelled image data set of TensorFlow Datasets (default: fashion_mnist)",
         "data.dataset",
     ),
+    "target": Flag("COLUMN", "the column of a table to predict", "data.target"),
     "data_dir": Flag(
         "DIR", "where TFDS keeps its data (default: ~/tensorflow_datasets)", "data.data_dir"
     ),
@@ -60,7 +62,11 @@ FLAGS = {
     "replicas": Flag("N", "N GPUs, or N logical CPU devices, on each machine", "runtime.replicas"),
     "precision": Flag("auto|float32|bfloat16|float16", "auto is float32", "train.precision"),
     "models": Flag("A,B,...", "the models to compare (default: plain,residual,mixer)"),
-    "seeds": Flag("N", "seeds an arm (default: 5)", define=absl.DEFINE_integer),
+    "seeds": Flag("N", "seeds an arm (default: 5, or 1 a fold)", define=absl.DEFINE_integer),
+    "folds": Flag(
+        "K", "cross-validate: test on each Kth of the data in turn", define=absl.DEFINE_integer
+    ),
+    "output": Flag("PATH", "where to write; it must not exist yet"),
     "budget": Flag(
         "params:150k|flops:5M|params|flops|none",
         "size every arm to this by its width; with no amount, to the smallest arm",
@@ -97,8 +103,8 @@ FLAGS = {
     "verbose": _switch("show TensorFlow's own log lines (or FFN_LAB_VERBOSE=1)"),
 }
 ALWAYS = ("json", "verbose")
-DATA = ("dataset", "data_dir", "offline")
-STUDY = ("seeds", "budget", "repeat", "split", "dry_run", "jobs")
+DATA = ("dataset", "target", "data_dir", "offline")
+STUDY = ("seeds", "folds", "budget", "repeat", "split", "dry_run", "jobs")
 RECIPE = ("config", "set", "plugin", "seed", "epochs", "steps", "batch_size", "precision")
 
 

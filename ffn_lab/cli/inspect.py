@@ -10,11 +10,13 @@ from ffn_lab import api
 from ffn_lab.cli import flags
 from ffn_lab.console import show_table
 from ffn_lab.records import Record
+from ffn_lab.report import tables
 
 ARGUMENT = "RUN"
 FLAGS = ("split", *flags.DATA, "set", "plugin", "workdir", "device")
 _COLUMNS = {
     "probe_accuracy": "{:.1%}",
+    "probe_r2": "{:.3f}",
     "loss_without": "{:.3f}",
     "sparsity": "{:.0%}",
     "effective_rank": "{:.1f}",
@@ -31,15 +33,17 @@ def run(options: SimpleNamespace) -> Record:
         plugins=options.plugin,
         offline=options.offline,
     )
+    columns = {k: form for k, form in _COLUMNS.items() if all(k in b for b in result["blocks"])}
     rows = [
         [str(block["block"]), block["kind"].replace("_", " ")]
         + [
             "n/a" if block[key] is None else form.format(block[key])
-            for key, form in _COLUMNS.items()
+            for key, form in columns.items()
         ]
         for block in result["blocks"]
     ]
-    show_table(["block", "kind", *(key.replace("_", " ") for key in _COLUMNS)], rows, left=2)
-    print(f"With every block: loss {result['loss']:.3f}, accuracy {result['accuracy']:.1%}")
+    if rows:
+        show_table(["block", "kind", *(key.replace("_", " ") for key in columns)], rows, left=2)
+    print(f"With every block: {tables.scores(result)}")
     print(f"Page: {result['page']}")
     return result

@@ -45,5 +45,6 @@ def run(options: SimpleNamespace) -> Record:
     print(f"Test {tables.scores(summary['test'])} of {summary['dataset']}")
     if startup.place_in_job()[0] == 0:
         print(f"Folder: {summary['workdir']}")
-        print(f"Curves: tensorboard --logdir {shlex.quote(summary['workdir'])}")
+        if summary["params"] is not None:  # Trees have no curves.
+            print(f"Curves: tensorboard --logdir {shlex.quote(summary['workdir'])}")
     return summary

@@ -80,6 +80,10 @@ class _File:
         return Streamed(fetch, lambda record: tf.reshape(tf.io.decode_raw(record, tf.uint8), shape))
 
 
+def is_in(folder: Path) -> bool:
+    return any(folder.glob("*[iI][dD][xX][0-9]?[uU][bB][yY][tT][eE]*"))
+
+
 def load(folder: Path, stream: bool | None, readers: Readers) -> Source:
     paths = _find(folder)
     images = {split: _File.open(pair["images"], (3, 4)) for split, pair in paths.items()}

@@ -5,14 +5,18 @@ A step's batch is a function of the seed and the step, so every source must be a
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import psutil
 import tensorflow as tf
-from scipy import stats
 
 from ffn_lab.spec import DataSpec
+
+if TYPE_CHECKING:
+    from ffn_lab.data.table_columns import Features
+
+DEFAULT_IMAGE_SIZE = 64  # For images that differ in size.
 
 
 class Rows(Protocol):
@@ -58,8 +62,10 @@ class Split:
     labels: np.ndarray
 
     @classmethod
-    def whole(cls, rows: Rows, labels: np.ndarray) -> "Split":
-        return cls(rows, np.arange(len(labels)), labels.astype(np.int32))
+    def whole(cls, rows: Rows, labels: np.ndarray, index: np.ndarray | None = None) -> "Split":
+        """Whole numbers are classes, and floats the targets of a regression."""
+        labels = labels if labels.dtype.kind == "f" else labels.astype(np.int32)
+        return cls(rows, np.arange(len(labels)) if index is None else index, labels)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -85,6 +91,11 @@ class Source:
     train: Split
     validation: Split | None = None
     test: Split | None = None
+    features: "Features | None" = None  # A table's.
+    target: str | None = None
+    units: np.ndarray | None = None  # Each row's group or time.
+    notes: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -96,11 +107,15 @@ class Dataset:
     test: Split
     epoch: int  # Training examples in one pass. A text's windows overlap, so it has more.
     counts: np.ndarray  # Of each class, in the training split.
+    notes: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+    features: "Features | None" = None
 
     @property
     def learned_loss(self) -> float:
-        """A loss below this is clearly better than guessing from how common each class is."""
-        return 0.9 * float(stats.entropy(self.counts))
+        """A loss below this is clearly better than guessing the mean, or the classes' shares."""
+        shares = self.counts[self.counts > 0] / self.counts.sum()
+        return 0.9 * (float(-shares @ np.log(shares)) if self.spec.classes else 1.0)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ffn_lab.config import DataConfig, is_text
+from ffn_lab.config import DataConfig
 from ffn_lab.console import warn
-from ffn_lab.data import idx, splits, text
+from ffn_lab.data import arrays, fitting, idx, image_folder, text
 from ffn_lab.data.rows import Dataset, InMemory, Readers, Source, Split
 from ffn_lab.errors import DataUnavailableError, InputError
+from ffn_lab.kinds import is_arrays, is_table, is_text
+from ffn_lab.spec import DataSpec
 from ffn_lab.startup import flag_in_environment
 
 DEFAULT = "fashion_mnist"
@@ -35,15 +37,18 @@ def load(
     readers: Readers | None = None,
     context: int = 64,
     tokenizer: text.Tokenizer | None = None,
+    known: DataSpec | None = None,
 ) -> tuple[Dataset, str]:
-    """The data, and the value of `data.dataset` that names it from any folder."""
+    """The data, and the value of `data.dataset` that names it from any folder.
+
+    With `known`, the data is put as that trained model takes it.
+    """
     offline = offline or flag_in_environment("FFN_LAB_OFFLINE")
-    readers = readers or Readers()
     name = canonical(config.dataset or DEFAULT)
     if is_text(name):
         return _text(name, config, offline, tokenizer or config.tokens, context), name
     try:
-        source = _source(name, config, offline, readers)
+        source = read(name, config, offline, readers, known)
     except DataUnavailableError as error:
         if config.dataset is not None:
             raise
@@ -52,7 +57,7 @@ def load(
             "`sudo apt-get install dataset-fashion-mnist` also brings it."
         )
         name, source = "digits", _digits()
-    return splits.finish(source, config), name
+    return fitting.dataset(source, config, known), name
 
 
 def canonical(dataset: str) -> str:
@@ -60,21 +65,29 @@ def canonical(dataset: str) -> str:
     name = dataset.strip().lower().replace("-", "_")
     path = Path(dataset).expanduser()
     if name not in (DEFAULT, "digits", "tiny_shakespeare") and os.path.exists(path):
-        return str(path.resolve())
-    if dataset.startswith((".", "/", "~")) or (is_text(dataset) and "." in dataset):
+        # A link keeps its own name, which tells the kind of file.
+        return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
+    is_file = is_table(dataset) or is_arrays(dataset) or (is_text(dataset) and "." in dataset)
+    if dataset.startswith((".", "/", "~")) or dataset.endswith("/") or is_file:
         raise InputError(f"There is no folder or file {dataset}.")
     return name if "/" not in name else dataset
 
 
-def _source(name: str, config: DataConfig, offline: bool, readers: Readers) -> Source:
+def read(
+    name: str, config: DataConfig, offline: bool, readers: Readers | None, known: DataSpec | None
+) -> Source:
+    """Any data set but a text, by its canonical name."""
+    readers, path = readers or Readers(), Path(name)
+    if path.is_absolute() and not path.is_dir():
+        return _file(path, config, known)
+    if config.task == "regression":
+        raise InputError(f"{name} has classes. A regression needs a table or a .npz file.")
     if name == "digits":
         return _digits()
-    if os.path.isabs(name):
-        if not os.path.isdir(name):
-            raise InputError(
-                f"{name} is a file. --dataset takes a .txt file, a folder of IDX files or a name."
-            )
-        return idx.load(Path(name), config.stream, readers)
+    if path.is_absolute():
+        if idx.is_in(path):
+            return idx.load(path, config.stream, readers)
+        return image_folder.load(path, config, readers, known)
     data_dir = _data_dir(config)
     # Debian's files are recompressed, so TFDS's checksums reject them. They are read as IDX.
     is_prepared = name == DEFAULT and any(Path(data_dir, name).glob("[0-9]*/dataset_info.json"))
@@ -84,6 +97,20 @@ def _source(name: str, config: DataConfig, offline: bool, readers: Readers) -> S
     from ffn_lab.data import tfds_source  # Takes seconds to import.
 
     return tfds_source.load(name, data_dir, config, offline, readers)
+
+
+def _file(path: Path, config: DataConfig, known: DataSpec | None) -> Source:
+    if is_arrays(path):
+        return arrays.load(path, config, known)
+    if not is_table(path):
+        raise InputError(
+            f"{path} is no kind of file that the lab reads. --dataset takes a table (.csv, .tsv, "
+            ".parquet), a .npz or .txt file, a folder or a name. Save a spreadsheet as CSV, and "
+            "unpack an archive."
+        )
+    from ffn_lab.data import table
+
+    return table.load(path, config, known)
 
 
 def _text(

@@ -10,11 +10,10 @@ import tensorflow_datasets as tfds
 
 from ffn_lab.config import DataConfig
 from ffn_lab.data import tfds_download
-from ffn_lab.data.rows import InMemory, Readers, Source, Split, Streamed
+from ffn_lab.data.rows import DEFAULT_IMAGE_SIZE, InMemory, Readers, Source, Split, Streamed
 from ffn_lab.data.tfrecords import RecordFiles
 from ffn_lab.errors import InputError
 
-DEFAULT_SIZE = 64  # For data sets whose images differ in size.
 _SCAN_BATCH = 256
 
 
@@ -91,7 +90,7 @@ def _decoder(builder: Any, size: tuple[int, ...] | None) -> tuple[Callable[..., 
         {image_key: feature, label_key: builder.info.features[label_key]}
     )
     if size is None:
-        size = (DEFAULT_SIZE,) if None in feature.shape[:2] else feature.shape[:2]
+        size = (DEFAULT_IMAGE_SIZE,) if None in feature.shape[:2] else feature.shape[:2]
     shape = (size[0], size[-1], feature.shape[2] or 3)
     dtype = tf.uint8 if feature.np_dtype == np.uint8 else tf.float32
 

@@ -1,6 +1,6 @@
 """The lab's Keras layers. They use `keras.ops` alone, so they run on any Keras backend."""
 
-from ffn_lab.layers import attention, inputs  # noqa: F401  (a saved model needs them registered)
+from ffn_lab.layers import attention, columns, inputs  # noqa: F401  (saved models need them)
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward
 from ffn_lab.layers.mixer import MixerBlock
 from ffn_lab.layers.patches import PatchEmbedding

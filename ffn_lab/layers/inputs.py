@@ -16,20 +16,32 @@ from ffn_lab.layers.parts import Shape, Tensor
 class Standardize(keras.layers.Layer):
     """Raw values to float32: y = (x − mean) / std, for each channel.
 
-    With `permute`, the positions are also put in one fixed random order.
+    With `permute`, the positions are also put in one fixed random order. With `limits`, a channel
+    levels off at its own, unless that is 0: y / √(1 + (y / limit)²) (Holzmüller et al. 2024).
     """
 
     def __init__(
-        self, mean: Sequence[float], std: Sequence[float], *, permute: bool = False, **kwargs: Any
+        self,
+        mean: Sequence[float],
+        std: Sequence[float],
+        *,
+        permute: bool = False,
+        limits: Sequence[float] = (),
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs | {"dtype": "float32"})
         self.mean = tuple(mean)
         self.std = tuple(std)
         self.permute = permute
+        self.limits = tuple(limits)
 
     def call(self, x: Tensor) -> Tensor:
         mean, std = np.array([self.mean, self.std], "float32")
         x = (ops.cast(x, "float32") - mean) / std
+        if any(self.limits):
+            inverses = np.array([limit and 1 / limit for limit in self.limits], "float32")
+            x = ops.where(ops.abs(x) > 1e15, ops.sign(x) * 1e15, x)  # Its square must be finite.
+            x = x * ops.rsqrt(1 + ops.square(x * inverses))
         if not self.permute:
             return x
         positions = math.prod(x.shape[1:-1])
@@ -42,4 +54,5 @@ class Standardize(keras.layers.Layer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"mean": self.mean, "std": self.std, "permute": self.permute}
+        names = ("mean", "std", "permute", "limits")
+        return super().get_config() | {name: getattr(self, name) for name in names}

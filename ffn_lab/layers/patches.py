@@ -16,9 +16,9 @@ def divisors(size: int) -> list[int]:
     return [divisor for divisor in range(1, size + 1) if size % divisor == 0]
 
 
-def fitting_patch(sizes: Sequence[int]) -> tuple[int, ...]:
-    """For each axis the divisor that gives about 16 tokens in all, or 16 pixels if that is less."""
-    wanted = [sizes[0] / 16] if len(sizes) == 1 else [min(size / 4, 16) for size in sizes]
+def fitting_patch(sizes: Sequence[int], count: int = 16) -> tuple[int, ...]:
+    """For each axis the divisor that gives about `count` tokens, or 16 pixels if that is less."""
+    wanted = [sizes[0] / count] if len(sizes) == 1 else [min(n / count**0.5, 16) for n in sizes]
     return tuple(
         min(divisors(size), key=lambda divisor: abs(math.log(divisor / aim)))
         for size, aim in zip(sizes, wanted, strict=True)

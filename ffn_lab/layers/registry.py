@@ -7,7 +7,7 @@ import keras
 
 # Each gated block, and the activation of its gate.
 GATED = {"glu": "sigmoid", "reglu": "relu", "geglu": "gelu", "swiglu": "silu", "bilinear": "none"}
-BUILT_IN = ("ffn", "dense", "none", *GATED)
+BUILT_IN = ("ffn", "dense", "none", "trees", *GATED)
 USER_BLOCKS: dict[str, type[keras.Layer]] = {}
 
 _Block = TypeVar("_Block", bound=type)

@@ -7,12 +7,12 @@ from typing import Any
 
 import keras
 
-from ffn_lab.config import Config, ModelConfig
+from ffn_lab.config import ModelConfig
 from ffn_lab.errors import InputError, either, first_line, suggestion
 from ffn_lab.layers import parts, patches, registry, token_mixing
 from ffn_lab.layers.attention import SelfAttention, TokenEmbedding
+from ffn_lab.layers.columns import ColumnFeatures, ColumnTokens
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
-from ffn_lab.layers.inputs import Standardize
 from ffn_lab.layers.mixer import MixerBlock
 from ffn_lab.layers.residual import Residual
 from ffn_lab.spec import DataSpec, dimensions
@@ -30,10 +30,17 @@ def build_core(
     model: ModelConfig, spec: DataSpec, *, seed: int | None = None, precision: str = "float32"
 ) -> keras.Model:
     """The numeric part of a model: standardised inputs or token ids in, float32 logits out."""
+    if model.is_trees:
+        raise InputError(
+            "Trees are no Keras model, and are not saved, since loading them would run code. "
+            "They only train and take part in studies."
+        )
     if seed is not None:
         keras.utils.set_random_seed(seed)
     with _precision(precision), _blaming_the_block(model):
-        x = inputs = _input(spec, "int32" if spec.tokens else "float32", "standardised")
+        # A text may have any length up to the context.
+        shape, dtype = ((None,), "int32") if spec.tokens else (spec.input_shape, "float32")
+        x = inputs = keras.Input(shape, dtype=dtype, name="standardised")
         for layer in (*_stem(model, spec), *_blocks(model), *_head(model, spec)):
             x = layer(x)
         core = keras.Model(inputs, x, name="core")
@@ -43,18 +50,6 @@ def build_core(
             if variable.path.endswith("attention_output/kernel"):
                 variable.assign(keras.ops.zeros(variable.shape))
     return core
-
-
-def preprocessor(config: Config, spec: DataSpec) -> keras.Layer:
-    if spec.tokens:
-        return keras.layers.Identity(name="preprocess")
-    return Standardize(spec.mean, spec.std, permute=config.data.permute_pixels, name="preprocess")
-
-
-def with_preprocessor(core: keras.Model, config: Config, spec: DataSpec) -> keras.Model:
-    """The model that is saved: raw inputs in, logits out."""
-    raw = _input(spec, spec.input_dtype, "inputs")
-    return keras.Model(raw, core(preprocessor(config, spec)(raw)), name="ffn_lab")
 
 
 def part_of(layer: keras.Layer) -> str:
@@ -71,14 +66,9 @@ def is_feedforward(piece: keras.Layer) -> bool:
 
 def patch_size(model: ModelConfig, spec: DataSpec) -> tuple[int, ...]:
     """The patch's size along each axis: the user's if it fits, or a fitting one if none is set."""
-    sizes = spec.input_shape[:-1]
-    if len(sizes) not in (1, 2):
-        raise InputError(
-            f"Patches are cut from images or signals, and an example of {spec.name} has the shape "
-            f"{dimensions(spec.input_shape)}. Give a channel axis, or use --model=residual."
-        )
+    sizes = spec.input_shape[:-1] or spec.input_shape  # A vector is cut like a signal.
     if model.patch is None:
-        return patches.fitting_patch(sizes)
+        return patches.fitting_patch(sizes, model.patch_count)
     patch = model.patch * len(sizes) if len(model.patch) == 1 else model.patch
     if len(patch) != len(sizes) or any(n % p for n, p in zip(sizes, patch, strict=True)):
         fitting = patches.divisors(math.gcd(*sizes))[1:-1]
@@ -90,28 +80,37 @@ def patch_size(model: ModelConfig, spec: DataSpec) -> tuple[int, ...]:
     return patch
 
 
-def _input(spec: DataSpec, dtype: str, name: str) -> keras.KerasTensor:
-    """A text may have any length up to the context."""
-    return keras.Input((None,) if spec.tokens else spec.input_shape, dtype=dtype, name=name)
-
-
 def _stem(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
     if model.stem == "tokens":
         yield TokenEmbedding(
             len(spec.classes), model.width, model.context, positions=model.positions, name="stem"
         )
         return
+    columns: dict[str, Any] = {
+        "codes": [(len(c.levels) + 1) * (c.kind == "category") for c in spec.columns],
+        "flagged": [column.has_missing for column in spec.columns],
+        "embedding": model.embedding,
+    }
+    if model.stem == "patches" and spec.columns:
+        yield ColumnTokens(model.width, **columns, name="stem")
+        return
     if model.stem == "patches":
+        is_vector = len(spec.input_shape) == 1
+        if is_vector:
+            yield keras.layers.Reshape((*spec.input_shape, 1), name="stem_reshape")
         yield patches.PatchEmbedding(
             model.width,
             patch_size(model, spec),
-            overlap=model.patch_overlap,
+            overlap=0 if is_vector else model.patch_overlap,
             positions=model.positions,
             init=model.init,
             name="stem",
         )
         return
-    yield keras.layers.Flatten(name="stem_flatten")
+    if spec.columns:
+        yield ColumnFeatures(**columns, name="stem_columns")
+    else:
+        yield keras.layers.Flatten(name="stem_flatten")
     if model.block != "dense":
         initializer = parts.INITIALIZERS[model.init]()
         yield keras.layers.Dense(model.width, kernel_initializer=initializer, name="stem")
@@ -209,7 +208,7 @@ def _head(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
         yield keras.layers.GlobalAveragePooling1D(name="head_mean")
     initializer = parts.INITIALIZERS["zeros" if model.zero_head else model.init]()
     yield keras.layers.Dense(
-        len(spec.classes), kernel_initializer=initializer, dtype="float32", name="head"
+        spec.outputs, kernel_initializer=initializer, dtype="float32", name="head"
     )
 
 

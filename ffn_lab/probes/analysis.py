@@ -6,9 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
-from sklearn.linear_model import RidgeClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from ffn_lab.probes.taps import Anatomy
 
@@ -37,6 +34,9 @@ class Outcomes:
 
     @classmethod
     def of(cls, logits: tf.Tensor, labels: np.ndarray) -> "Outcomes":
+        if labels.dtype.kind == "f":  # A regression.
+            values = logits.numpy()[:, 0]
+            return cls(np.square(values - labels), values, np.ones_like(values))
         scores = tf.nn.log_softmax(tf.reshape(logits, (len(labels), -1))).numpy()
         return cls(-scores[np.arange(len(labels)), labels], scores.argmax(1), np.exp(scores.max(1)))
 
@@ -90,12 +90,18 @@ def _by_label(values: tf.Tensor, labels: np.ndarray) -> np.ndarray:
 def linear_probe(
     fit_x: np.ndarray, fit_labels: np.ndarray, x: np.ndarray, labels: np.ndarray
 ) -> float | None:
-    """The accuracy of a ridge classifier on a frozen stream (Alain and Bengio 2016)."""
+    """A ridge model's accuracy, or its R², on a frozen stream (Alain and Bengio 2016)."""
+    # Imported here, since training uses this module and would start a second later.
+    from sklearn.linear_model import Ridge, RidgeClassifier
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
     if not (np.isfinite(fit_x).all() and np.isfinite(x).all()):
         return None
     if len(np.unique(fit_labels)) < 2:
         return None
-    probe = make_pipeline(StandardScaler(), RidgeClassifier(alpha=0.01 * len(fit_x)))
+    ridge = Ridge if labels.dtype.kind == "f" else RidgeClassifier
+    probe = make_pipeline(StandardScaler(), ridge(alpha=0.01 * len(fit_x)))
     with warnings.catch_warnings(action="ignore"):  # A vocabulary has many rare classes.
         return float(
             probe.fit(fit_x.astype(np.float64), fit_labels).score(x.astype(np.float64), labels)

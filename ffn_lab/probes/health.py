@@ -29,7 +29,10 @@ def profile(
         stream = anatomy.stem(x)
         taps = list(anatomy.taps(stream))
         logits = anatomy.head(taps[-1].output if taps else stream)
-        loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+        if labels.dtype.kind == "f":
+            loss = tf.reduce_mean(tf.square(logits[:, 0] - labels))
+        else:
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
     gradients = tape.gradient(loss, [v.value for v in variables], unconnected_gradients="zero")
     place = {id(variable): index for index, variable in enumerate(variables)}
     blocks, histograms = [], []

@@ -4,19 +4,22 @@ import keras
 import numpy as np
 
 from ffn_lab.layers import PatchEmbedding
+from ffn_lab.layers.columns import ColumnFeatures
 from ffn_lab.layers.token_mixing import SpatialGating, TokenLinear, TokenMixing
 from ffn_lab.probes.taps import Anatomy, Block
 
 MAX_FILTERS = 64
 
 
-def first_filters(anatomy: Anatomy) -> np.ndarray:
-    """The first layer's weights, as patches or as whole inputs."""
+def first_filters(anatomy: Anatomy) -> np.ndarray | None:
+    """The first layer's weights, as patches or as whole inputs. A table has no such picture."""
     core = anatomy.core
+    if isinstance(core.layers[1], ColumnFeatures):
+        return None
     first = next(layer for layer in core.layers if layer.weights)
-    shape = core.input_shape[1:]
+    shape = core.input_shape[1:] + (1,) * (len(core.input_shape) == 2)
     if isinstance(first, PatchEmbedding):
-        shape = (*first.window, shape[-1])
+        shape = (*first.window, first.input.shape[-1])
     kernel = next(weight for weight in first.weights if weight.name == "kernel")
     return _as_images(kernel, shape)
 

@@ -9,43 +9,75 @@ from ffn_lab.records import Record
 from ffn_lab.report import figures, pages, pictures, profiles
 
 _MAX_TICKS = 12
+_MAX_COLUMNS = 20
 
 
 @dataclass(frozen=True)
 class Exhibits:
     raw: np.ndarray  # The examples that the record's positions refer to.
-    filters: np.ndarray
+    filters: np.ndarray | None
     token_filters: dict[int, np.ndarray]
+    table: tuple[list[str], list[list[str]]] | None = None  # The same examples, if they are rows.
 
 
 def write(path: Path, result: Record, exhibits: Exhibits | None) -> None:
     """A model of text has no exhibits: its passages are in the record."""
     lines = profiles.over_training(result["history"]) | {"the saved model": result["blocks"]}
+    kind = "text" if exhibits is None else "rows" if exhibits.table else "images"
     pages.write(
         path,
-        "inspect_images.html" if exhibits else "inspect_text.html",
+        f"inspect_{kind}.html",
         title=result["workdir"],
         result=result,
+        unit="examples" if exhibits else "tokens",
         profiles=profiles.draw_all(lines),
         kinds=profiles.KINDS,
         roles=_roles(result),
-        **(_pictures(result, exhibits) if exhibits else {}),
+        **(_exhibits(result, exhibits) if exhibits else {}),
     )
+
+
+def _exhibits(result: Record, exhibits: Exhibits) -> Record:
+    counts = result.get("confusion")
+    return {
+        "token_filters": exhibits.token_filters and pictures.token_mixing(exhibits.token_filters),
+        "confusion": counts and pictures.confusion(np.array(counts), result["classes"]),
+        **(_rows(result, *exhibits.table) if exhibits.table else _pictures(result, exhibits)),
+    }
 
 
 def _pictures(result: Record, exhibits: Exhibits) -> Record:
     def strip(rows: list[int], width: int) -> bytes:
         return pictures.examples(exhibits.raw[rows], len(rows), width)
 
+    assert exhibits.filters is not None
     return {
         "filters": pictures.filters(exhibits.filters),
-        "token_filters": exhibits.token_filters and pictures.token_mixing(exhibits.token_filters),
         "units": [
             (g, [(u, strip(u["examples"], 290)) for u in g["units"]]) for g in result["units"]
         ],
-        "mistakes": [(mistake, strip([mistake["example"]], 92)) for mistake in result["mistakes"]],
-        "confusion": pictures.confusion(np.array(result["confusion"]), result["classes"]),
+        "mistakes": [(*_verdict(m), strip([m["example"]], 92)) for m in result["mistakes"]],
     }
+
+
+def _rows(result: Record, header: list[str], rows: list[list[str]]) -> Record:
+    header, rows = header[:_MAX_COLUMNS], [row[:_MAX_COLUMNS] for row in rows]
+
+    def exciting(units: list[Record]) -> list[list[str]]:
+        return [[str(unit["unit"]), *rows[at]] for unit in units for at in unit["examples"][:3]]
+
+    mistakes = [[*_verdict(mistake), *rows[mistake["example"]]] for mistake in result["mistakes"]]
+    return {
+        "units": [(g["block"], (["unit", *header], exciting(g["units"]))) for g in result["units"]],
+        "mistakes": (["is", "predicted", *header], mistakes),
+    }
+
+
+def _verdict(mistake: Record) -> tuple[str, str]:
+    """The right answer, and the model's."""
+    if mistake["confidence"] is None:
+        return f"{mistake['label']:.5g}", f"{mistake['predicted']:.5g}"
+    return mistake["label"], f"{mistake['confidence']:.0%} {mistake['predicted']}"
 
 
 @figures.style()
@@ -54,10 +86,11 @@ def _roles(result: Record) -> bytes:
     blocks = result["blocks"]
     two_kinds = len({block["kind"] for block in blocks}) > 1
     names = ["stem", *(f"{b['block']}{b['kind'][0] * two_kinds}" for b in blocks)]
-    accuracies = [result["stem_probe_accuracy"], *(block["probe_accuracy"] for block in blocks)]
-    probe.plot(100 * figures.numbers(accuracies), "o-", color=figures.NEUTRAL, markersize=3)
-    probe.axhline(100 * result["accuracy"], color=figures.MUTED, linestyle="--", label="the model")
-    probe.set(title="linear probe's accuracy (%)", xlabel="after block")
+    key, name = ("accuracy", "accuracy") if "accuracy" in result else ("r2", "R²")
+    probes = [result[f"stem_probe_{key}"], *(block[f"probe_{key}"] for block in blocks)]
+    probe.plot(100 * figures.numbers(probes), "o-", color=figures.NEUTRAL, markersize=3)
+    probe.axhline(100 * result[key], color=figures.MUTED, linestyle="--", label="the model")
+    probe.set(title=f"linear probe's {name} (%)", xlabel="after block")
     probe.legend()
     shades = [figures.colour(block["kind"] == "feedforward") for block in blocks]
     rises = figures.numbers([block["loss_without"] for block in blocks]) - result["loss"]

@@ -35,8 +35,9 @@ def token_mixing(by_block: dict[int, np.ndarray]) -> bytes:
 
 
 def examples(raw: np.ndarray, columns: int, width: int = _WIDTH) -> bytes:
-    """Inputs, (example, ..., channels), on one scale. A signal is drawn as a strip."""
-    raw = raw.reshape(len(raw), *(1, 1, *raw.shape[1:])[-3:]).astype(np.float32)
+    """Inputs, (example, ..., channels), on one scale. A vector or signal is drawn as a strip."""
+    raw = raw[..., None] if raw.ndim == 2 else raw
+    raw = raw.reshape(len(raw), *(1, *raw.shape[1:])[-3:]).astype(np.float32)
     levels = (raw - raw.min()) / (np.ptp(raw) or 1)
     tiles = levels if raw.shape[-1] == 3 else np.repeat(1 - levels.mean(-1, keepdims=True), 3, -1)
     return _mosaic(tiles, columns, width, "#e9ebef")

@@ -56,9 +56,8 @@ def write(folder: RunFolder) -> Record:
 @figures.style()
 def curves(metrics: list[Record]) -> bytes:
     figure, panels = figures.panels(1, 4, 10, 2.7)
-    for axes, name in zip(
-        panels, ("loss", "accuracy", "learning_rate", "gradient_norm"), strict=True
-    ):
+    score = "rmse" if any("rmse" in line for line in metrics) else "accuracy"
+    for axes, name in zip(panels, ("loss", score, "learning_rate", "gradient_norm"), strict=True):
         for index, split in enumerate(("train", "validation")):
             lines = [line for line in metrics if line["split"] == split and name in line]
             values = figures.numbers([line[name] for line in lines])

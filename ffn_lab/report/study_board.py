@@ -38,7 +38,7 @@ def write(folder: Path, results: Record) -> None:
                 (
                     f"{name}/seed_{trial['seed']}",
                     hparams | own,
-                    {tag: value, "params": arm["params"]},
+                    {tag: value, "params": arm["params"] or np.nan},
                 )
             )
     if sessions:

@@ -52,7 +52,7 @@ def show(results: Record) -> None:
 
 
 def _csv(results: Record) -> str:
-    """One row an arm, with its values by seed at the end."""
+    """One row an arm, with its values by seed or by fold."""
     keys = (
         "params",
         "flops_per_example",
@@ -63,7 +63,9 @@ def _csv(results: Record) -> str:
         "mean",
     )
     header = ["arm", "metric", "split", *keys, "interval_low", "interval_high"]
-    header += [f"value_{number}" for number in range(1, results["seeds"] + 1)]
+    header += [f"value_{n}" for n in range(1, (results["folds"] or results["seeds"]) + 1)]
+    is_unbalanced = any(arm["balanced_accuracy"] for arm in results["arms"])
+    header += ["balanced_accuracy"] * is_unbalanced
     rows = [
         [
             arm["name"],
@@ -72,6 +74,7 @@ def _csv(results: Record) -> str:
             *(arm[key] for key in keys),
             *(arm["interval"] or (None, None)),
             *arm["values"],
+            *[(arm["balanced_accuracy"] or {}).get("mean")] * is_unbalanced,
         ]
         for arm in results["arms"]
     ]

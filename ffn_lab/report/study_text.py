@@ -11,7 +11,15 @@ Table = tuple[list[str], list[list[str]]]
 def value(results: Record, number: float | None) -> str:
     if number is None:
         return "n/a"
-    return f"{number:.2%}" if results["metric"] == "accuracy" else f"{number:.4f}"
+    if results["metric"] == "accuracy":
+        return f"{number:.2%}"
+    return f"{number:.{_decimals(results)}f}"
+
+
+def _decimals(results: Record) -> int:
+    """An RMSE is in the target's units, and gets about four digits."""
+    scale = max(arm["mean"] or 0 for arm in results["arms"])
+    return max(0, 4 - math.floor(math.log10(scale))) if results["metric"] == "rmse" and scale else 4
 
 
 def possible(results: Record, interval: Sequence[float]) -> list[float]:
@@ -24,15 +32,26 @@ def change(results: Record, number: float | None, sign: str = "+") -> str:
     """A difference: in points for an accuracy."""
     if number is None:
         return "n/a"
-    return f"{100 * number:{sign}.2f}" if results["metric"] == "accuracy" else f"{number:{sign}.4f}"
+    if results["metric"] == "accuracy":
+        return f"{100 * number:{sign}.2f}"
+    return f"{number:{sign}.{_decimals(results)}f}"
 
 
 def unit(results: Record) -> str:
-    return "points" if results["metric"] == "accuracy" else "nats"
+    if results["metric"] == "loss":
+        return "nats"
+    return "points" if results["metric"] == "accuracy" else "target units"
 
 
 def measure(results: Record) -> str:
-    return f"{results['split']} {results['metric']}"
+    is_crossed = results["folds"] and results["split"] == "test"
+    metric = results["metric"].replace("rmse", "RMSE")
+    return f"{'cross-validated' if is_crossed else results['split']} {metric}"
+
+
+def repeats(results: Record) -> str:
+    """What the values of an arm are of."""
+    return f"{results['folds']} folds" if results["folds"] else f"{results['seeds']} seed(s)"
 
 
 def answer(results: Record) -> str:
@@ -41,7 +60,7 @@ def answer(results: Record) -> str:
     opening = f"In {measure(results)} on {results['dataset']},"
     decided = [d for d in differences if d["verdict"] in ("better", "worse")]
     withheld = sum(d["verdict"] == "none" for d in differences)
-    if results["seeds"] < 2:
+    if results["seeds"] < 2 and not results["folds"]:
         return "One seed gives no verdict: the figures below may be chance."
     if withheld == len(differences):
         return "There is no verdict, because seeds diverged, failed or have not run."
@@ -49,7 +68,7 @@ def answer(results: Record) -> str:
         if all(d["verdict"] == "equivalent" for d in differences):
             margin = change(results, results["margin"], "")
             return f"{opening} the arms are equivalent, to within {margin} {unit(results)}."
-        return f"{opening} {results['seeds']} seeds find no winner in any comparison."
+        return f"{opening} {repeats(results).replace('(s)', 's')} find no winner in any comparison."
     decided.sort(key=lambda d: -abs(d["mean"]))
     clauses = []
     for d in decided[:3]:
@@ -74,12 +93,17 @@ def arms_table(results: Record) -> Table:
             arm["name"],
             value(results, arm["mean"]),
             _span([value(results, end) for end in possible(results, arm["interval"] or ())]),
-            f"{arm['params']:,}",
-            "unknown" if arm["flops_per_example"] is None else f"{arm['flops_per_example']:,}",
+            _count(arm, arm["params"]),
+            _count(arm, arm["flops_per_example"]),
             "n/a" if arm["learning_rate"] is None else f"{arm['learning_rate']:g}",
         ]
         for arm in results["arms"]
     ]
+    if any(arm["balanced_accuracy"] for arm in results["arms"]):
+        header.insert(3, "balanced accuracy")
+        for row, arm in zip(rows, results["arms"], strict=True):
+            balanced = arm["balanced_accuracy"]
+            row.insert(3, f"{balanced['mean']:.2%}" if balanced else "n/a")
     return header, rows
 
 
@@ -103,8 +127,11 @@ def costs_table(results: Record) -> Table:
     rows = [
         [
             arm["name"],
-            *(f"{arm['params_by_part'][part]:,}" for part in ("stem", "blocks", "head")),
-            "unknown"
+            *(
+                _count(arm, (arm["params_by_part"] or {}).get(p))
+                for p in ("stem", "blocks", "head")
+            ),
+            _count(arm, None)
             if arm["flops_per_example"] is None
             else f"{arm['flops_per_example'] / arm['params']:.1f}",
             *(
@@ -128,7 +155,10 @@ def seeds_table(results: Record) -> Table:
         ]
         for arm in results["arms"]
     ]
-    return ["arm", f"{measure(results)}, seed by seed"], rows
+    return [
+        "arm",
+        f"{measure(results)}, {'trial by trial' if results['folds'] else 'seed by seed'}",
+    ], rows
 
 
 def settings_table(results: Record) -> Table:
@@ -143,7 +173,7 @@ def setting(value: object) -> str:
 
 def cautions(results: Record) -> list[str]:
     """What a reader should know before trusting the table."""
-    notes = []
+    notes = list(results["data_cautions"])
     for arm in results["arms"]:
         lost = [f"seed {t['seed']} ({t['status']})" for t in arm["trials"] if t["value"] is None]
         if lost or not arm["trials"]:
@@ -177,13 +207,18 @@ def _verdict(results: Record, difference: Record) -> str:
     verdict: str = difference["verdict"]
     if verdict == "equivalent":
         return f"equivalent within {change(results, results['margin'], '')}"
-    if verdict == "no detectable difference":
+    if verdict == "no detectable difference" and not results["folds"]:
         seeds = (
             f"about {difference['seeds_needed']}" if difference["seeds_needed"] else "over 1,000"
         )
         sought = change(results, difference["sought"], "")
         return f"{verdict}; {seeds} seeds would find one of {sought}"
     return verdict
+
+
+def _count(arm: Record, number: int | None) -> str:
+    """Trees have no size, and a user's block may have unknown FLOPs."""
+    return "n/a" if arm["params"] is None else "unknown" if number is None else f"{number:,}"
 
 
 def _span(ends: Sequence[str]) -> str:

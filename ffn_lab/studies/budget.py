@@ -19,8 +19,6 @@ class _Sizer:
     """One arm's size as a function of its width. The classic MLP's is its first layer's."""
 
     def __init__(self, name: str, model: ModelConfig, spec: DataSpec, kind: str) -> None:
-        if model.block == "dense" and not model.hidden:
-            raise InputError(f"The arm {name} has no hidden layer to widen. Use --budget=none.")
         self.name, self._model, self._spec, self._kind = name, model, spec, kind
         self.width = model.hidden[0] if model.block == "dense" else model.width
         self.size = functools.cache(self._size)

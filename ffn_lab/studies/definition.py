@@ -4,14 +4,14 @@ import itertools
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ffn_lab import settings, yaml_text
-from ffn_lab.config import Config, NonNegative, Number, Positive, Section, Word, is_text
+from ffn_lab.config import Config, NonNegative, Number, Positive, Section, Word
 from ffn_lab.errors import InputError, suggestion
 from ffn_lab.pretrained import architectures
 from ffn_lab.settings import Settings
@@ -19,7 +19,8 @@ from ffn_lab.settings import Settings
 MAX_ARMS = 100
 MAX_SEEDS = 1000
 MAX_TRIALS = 2000
-DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01}
+DEFAULT_SEEDS = 5
+DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01, "rmse": 0.002}  # The last, of the deviation.
 # The report shows each arm's last profile, and a study has too many trials to look at pictures of.
 _TRIAL_DEFAULTS = {"probes.count": 1, "probes.images": False}
 _BUDGET = re.compile(r"(params|flops)(?:\s*:\s*(\d+\.?\d*(?:e\d+)?)\s*([kmgb]?))?")
@@ -46,9 +47,10 @@ class Options(Section):
 
     question: str = ""
     model: str | None = None
-    seeds: Annotated[int, Number, Field(ge=1, le=MAX_SEEDS)] = 5
-    metric: Annotated[Literal["accuracy", "loss"], Word] | None = None
-    split: Annotated[Literal["validation", "test", "train"], Word] = "validation"
+    seeds: Annotated[int, Number, Field(ge=1, le=MAX_SEEDS)] | None = None
+    folds: Annotated[int, Number, Field(ge=2, le=100)] | None = None
+    metric: Annotated[Literal["accuracy", "rmse", "loss"], Word] | None = None
+    split: Annotated[Literal["validation", "test", "train"], Word] | None = None
     margin: NonNegative | None = None
     budget: Annotated[str, BeforeValidator(lambda value: str(value or "none").lower())] = "none"
     contrasts: Annotated[Literal["first", "all", "previous"], Word] | Within = "first"
@@ -74,10 +76,13 @@ class Study:
     repeats: int  # The arms are this many equal groups, each with its own budget and contrasts.
 
     @property
-    def metric(self) -> str:
-        return self.options.metric or (
-            "loss" if is_text(self.arms[0].config.data.dataset) else "accuracy"
-        )
+    def seeds(self) -> int:
+        return self.options.seeds or (1 if self.options.folds else DEFAULT_SEEDS)
+
+    @property
+    def split(self) -> str:
+        """Cross-validation is scored on its folds, each of which is a trial's test split."""
+        return self.options.split or ("test" if self.options.folds else "validation")
 
 
 def locate(study: str | Path) -> Path:
@@ -140,6 +145,8 @@ class _Reader:
         base = settings.layered(base, given)
         groups = [self.arms(tree, base, given, level) for level in self.repeats(tree)]
         arms = tuple(itertools.chain(*groups))
+        if options.folds:
+            arms = tuple(self.in_folds(arm, options.folds) for arm in arms)
         size = len(groups[0])
         pairs = self.contrasts(options, groups[0])
         contrasts = tuple((i + at, j + at) for at in range(0, len(arms), size) for i, j in pairs)
@@ -151,6 +158,13 @@ class _Reader:
             raise self.refuse(self.lines.get("budget"), error) from None
         merged = {key: value for key, value in tree.items() if key != "model"} | {"base": base}
         return Study(self.path.stem, merged, options, arms, contrasts, budget, len(groups))
+
+    def in_folds(self, arm: Arm, folds: int) -> Arm:
+        if arm.fixed & {"data.fold", "data.folds"}:
+            raise self.refuse(
+                self.lines.get("folds"), "folds sets data.folds and data.fold itself."
+            )
+        return replace(arm, config=settings.replace(arm.config, {"data.folds": folds}))
 
     def repeats(self, tree: dict[str, Any]) -> list[Settings]:
         repeat, line = tree.get("repeat"), self.lines.get("repeat")

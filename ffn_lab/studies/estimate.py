@@ -14,6 +14,7 @@ _ACTIVATION, _WEIGHT = 110, 450
 _EFFICIENCY = 0.7  # Of a step's small products, beside other trials, against one large product.
 _SECONDS_A_STEP, _SECONDS_A_LAYER_STEP = 8e-4, 8e-5
 _SECONDS_TO_START = 10.0
+_SECONDS_A_CELL = 2e-6  # For trees.
 _SECONDS_TO_COMPILE_A_LAYER, _SECONDS_TO_BUILD_A_LAYER = 0.7, 0.06
 
 
@@ -30,6 +31,12 @@ class Speed:
 
     def of(self, run: Prepared) -> dict[str, float]:
         train, cost, steps = run.config.train, run.cost, run.config.train.steps or 0
+        if run.config.model.is_trees:
+            cells = len(run.data.train) * math.prod(cost.input_shape) * run.data.spec.outputs
+            return {
+                "trial_seconds": 1 + _SECONDS_A_CELL * cells,
+                "setup_seconds": _SECONDS_TO_START,
+            }
         example = (cost.flops or 2 * cost.params) + _ACTIVATION / 3 * cost.activations
         step = 3 * example * train.examples_per_step + _WEIGHT * cost.params
         if train.optimizer == "muon":
@@ -45,4 +52,5 @@ class Speed:
         return {
             "trial_seconds": seconds + _SECONDS_TO_BUILD_A_LAYER * layers,
             "setup_seconds": _SECONDS_TO_START + _SECONDS_TO_COMPILE_A_LAYER * layers,
+            "compile_seconds": _SECONDS_TO_COMPILE_A_LAYER * layers,
         }

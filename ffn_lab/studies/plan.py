@@ -1,13 +1,12 @@
 """A study's plan, as study.json stores it, and the trials that follow from it."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
 
-from ffn_lab import settings
+from ffn_lab import settings, stats
 from ffn_lab.config import Config
 from ffn_lab.records import Record, RunFolder, StudyFolder
 from ffn_lab.studies import tuning
@@ -21,11 +20,12 @@ class ArmPlan(BaseModel):
     config: Config
     learning_rates: list[float]
     weight_decays: list[float]
-    params: int
-    params_by_part: dict[str, int]
+    params: int | None  # Trees have none.
+    params_by_part: dict[str, int] | None
     flops_per_example: int | None
     trial_seconds: float  # Estimates.
     setup_seconds: float
+    compile_seconds: float = 0.0  # Part of the setup, which each fold needs again.
 
 
 class Plan(BaseModel):
@@ -34,11 +34,13 @@ class Plan(BaseModel):
     definition: dict[str, Any]
     command: list[str]
     dataset: str
+    data_cautions: list[str] = []
     metric: str
     split: str
     margin: float
     budget: tuple[str, int | None] | None  # With repeats, each has its own amount.
     contrasts: list[tuple[int, int]]
+    folds: int | None = None
     seeds: int
     first_seeds: int  # How many were planned before any result was seen.
     arms: list[ArmPlan]
@@ -47,11 +49,17 @@ class Plan(BaseModel):
     def tuning_split(self) -> str:
         return "train" if self.split == "train" else "validation"
 
+    @property
+    def trials_an_arm(self) -> int:
+        """After its search."""
+        return self.seeds * (self.folds or 1)
+
     def estimated_seconds(self, jobs: int) -> float:
         """Allowing one more point for each search, since most are widened once."""
         work = [
             arm.setup_seconds
-            + arm.trial_seconds * (self.seeds + first_points(arm) + bool(first_points(arm)))
+            + arm.compile_seconds * ((self.folds or 1) - 1)
+            + arm.trial_seconds * (self.trials_an_arm + first_points(arm) + bool(first_points(arm)))
             for arm in self.arms
         ]
         return sum(work) / jobs + max(
@@ -71,6 +79,7 @@ class Trial:
     seed: int
     point: Point
     is_search: bool = False
+    fold: int | None = None
 
     @property
     def config(self) -> Config:
@@ -78,6 +87,8 @@ class Trial:
         values = {"seed": self.seed, "train.learning_rate": rate, "train.weight_decay": decay}
         if self.is_search:
             values["probes.enabled"] = False
+        if self.fold is not None:
+            values["data.fold"] = self.fold
         return settings.replace(self.arm.config, values)
 
     @functools.cached_property
@@ -89,7 +100,7 @@ class Trial:
         return str(self.summary["status"])
 
     def value(self, split: str, metric: str) -> float | None:
-        return self.summary[split][metric] if self.status == "finished" else None
+        return self.summary[split].get(metric) if self.status == "finished" else None
 
 
 @dataclass(frozen=True)
@@ -124,15 +135,19 @@ def trials_of(plan: Plan, arm: ArmPlan, folder: StudyFolder) -> ArmTrials:
         trial = searched(point)
         if trial.status != "finished":
             return tuning.Score(None) if trial.status in ("diverged", "failed") else None
-        scores = trial.summary[plan.tuning_split]
-        loss = math.inf if scores["loss"] is None else scores["loss"]
-        merit = (scores["accuracy"], -loss) if plan.metric == "accuracy" else (-loss,)
+        merit = stats.merit(trial.summary[plan.tuning_split], plan.metric)
         return tuning.Score(merit, learned="diagnosis" not in trial.summary)
+
+    def reported(repeat: int, fold: int | None, point: Point) -> Trial:
+        seed = _seed(repeat * (plan.folds or 1) + (fold or 0))
+        name = f"seed_{seed}" if fold is None else f"fold_{fold}_seed_{seed}"
+        return Trial(arm, folder.trial(f"{arm.folder}/{name}"), seed, point, fold=fold)
 
     outcome = tuning.search(arm.learning_rates, arm.weight_decays, score)
     seeds = [
-        Trial(arm, folder.trial(f"{arm.folder}/seed_{_seed(n)}"), _seed(n), outcome.best)
-        for n in range(plan.seeds)
+        reported(repeat, fold, outcome.best)
+        for fold in (range(plan.folds) if plan.folds else [None])
+        for repeat in range(plan.seeds)
         if outcome.best
     ]
     return ArmTrials([searched(point) for point in outcome.points], seeds, outcome)

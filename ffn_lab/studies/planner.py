@@ -9,11 +9,14 @@ import tensorflow as tf
 
 from ffn_lab import settings
 from ffn_lab.config import Config, RuntimeConfig
+from ffn_lab.data import overview
 from ffn_lab.errors import InputError
 from ffn_lab.records import Record
+from ffn_lab.spec import DataSpec
 from ffn_lab.studies import budget, estimate
 from ffn_lab.studies.definition import Budget
 from ffn_lab.training import cluster
+from ffn_lab.workflows import prepare
 from ffn_lab.workflows.session import Session
 
 MAX_DEFAULT_JOBS = 8
@@ -56,28 +59,37 @@ def plan_arms(
             arms = {
                 name: (configs[name].model, session.dataset(configs[name])[0].spec)
                 for name in names
+                if not (configs[name].model.is_linear or configs[name].model.is_trees)
             }
-            models, amount = budget.match(arms, *wanted)
-            configs |= {
-                name: configs[name].model_copy(update={"model": models[name]}) for name in names
-            }
+            models, amount = budget.match(arms, *wanted) if arms else ({}, None)
+            configs |= {n: configs[n].model_copy(update={"model": models[n]}) for n in models}
     speed = estimate.Speed.measure()
     planned: list[dict[str, Any]] = []
+    seen: dict[str, tuple[list[str], tuple[str, ...], DataSpec]] = {}
     for name, config in configs.items():
         try:
             run = session.prepare(config)
         except InputError as error:
             raise InputError(f"In the arm {name}: {error}") from None
+        data = run.data
+        seen.setdefault(data.origin, (overview.lines(data), data.cautions, data.spec))
+        first = next(iter(seen.values()))[2]
+        if data.spec.metric != first.metric:
+            raise InputError(f"The arm {name} has no {first.metric}, so it cannot be compared.")
         planned.append(
             {
                 "config": run.config.model_dump(mode="json"),
                 "dataset": run.data.spec.name,
-                **run.cost.totals(),
+                **(prepare.NO_SIZE if config.model.is_trees else run.cost.totals()),
                 **speed.of(run),
             }
         )
     return resources | {
         "arms": planned,
+        "overview": [line for lines, _, _ in seen.values() for line in lines],
+        "cautions": [caution for _, cautions, _ in seen.values() for caution in cautions],
+        "metric": first.metric,
+        "target_std": first.target_std,
         "amount": amount if repeats == 1 else None,
         "device": session.cluster.device_name,
     }

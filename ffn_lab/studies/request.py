@@ -9,6 +9,7 @@ from typing import Any
 
 from ffn_lab import requests, settings, startup, yaml_text
 from ffn_lab.errors import InputError
+from ffn_lab.kinds import kind_of
 from ffn_lab.records import Record, StudyFolder
 from ffn_lab.requests import PathLike
 from ffn_lab.settings import Settings
@@ -16,6 +17,7 @@ from ffn_lab.studies import definition, pool, study
 from ffn_lab.studies.plan import Plan
 
 MAX_JOBS = 64
+BASELINES = ("linear", "trees")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Request:
     _: KW_ONLY
     config: PathLike | None = None
     seeds: int | None = None
+    folds: int | None = None
     budget: str | None = None
     repeat: str | None = None
     split: str | None = None
@@ -53,7 +56,13 @@ class Request:
         if self.source is None:
             raise InputError("ablate needs a study: a YAML file, or a name such as activation.")
         path = definition.locate(self.source)
-        defined = definition.read(path, given, self._study_keys(), self.offline)
+        keys = self._study_keys()
+        is_flat = kind_of(given.get("data.dataset")) in ("table", "vectors")
+        if path == settings.CONFIGS / "studies" / "compare.yaml" and is_flat and not self.models:
+            keys["arms"] = yaml_text.read_mapping(path)["arms"] | {
+                n: {"model": n} for n in BASELINES
+            }
+        defined = definition.read(path, given, keys, self.offline)
         folder = StudyFolder.new(self.workdir, defined.name)
         plan, machine = study.make_plan(
             defined, self._command(path, given, folder), launch, self.jobs
@@ -84,7 +93,7 @@ class Request:
 
     def _study_keys(self) -> dict[str, Any]:
         """What the flags change in the study's file."""
-        keys: dict[str, Any] = {"seeds": self.seeds, "budget": self.budget}
+        keys: dict[str, Any] = {"seeds": self.seeds, "folds": self.folds, "budget": self.budget}
         keys["split"] = self.split and requests.split_name(self.split)
         if self.repeat:
             key, _, values = self.repeat.partition("=")
@@ -103,6 +112,7 @@ class Request:
             words = ["compare"] if path.stem == "compare" else ["ablate", path.stem]
             flags = {
                 "models": ",".join(self.models or ()),
+                "folds": self.folds,
                 "budget": self.budget,
                 "repeat": self.repeat,
                 "split": self.split,

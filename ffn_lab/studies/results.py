@@ -32,6 +32,8 @@ def gather(folder: StudyFolder, split: str | None = None) -> Record:
         "split": split,
         "margin": plan.margin,
         "budget": plan.budget and {"kind": plan.budget[0], "amount": plan.budget[1]},
+        "data_cautions": plan.data_cautions,
+        "folds": plan.folds,
         "seeds": plan.seeds,
         "seeds_added_later": plan.seeds - plan.first_seeds,
         "command": shlex.join([*plan.command, f"--seeds={plan.seeds}"]),
@@ -42,8 +44,7 @@ def gather(folder: StudyFolder, split: str | None = None) -> Record:
 
 
 def _arm(plan: Plan, arm: ArmPlan, trials: ArmTrials, split: str) -> Record:
-    values = [trial.value(split, plan.metric) for trial in trials.seeds] or [None] * plan.seeds
-    whole = [value for value in values if value is not None] if None not in values else []
+    balanced = _values(plan, trials, split, "balanced_accuracy")
     finished = [trial for trial in trials.seeds if trial.status == "finished"]
     rate, decay = trials.outcome.best or (None, None)
     curves = {name: _curves(finished, name, plan.metric) for name in ("train", "validation")}
@@ -53,9 +54,8 @@ def _arm(plan: Plan, arm: ArmPlan, trials: ArmTrials, split: str) -> Record:
         ),
         "learning_rate": rate,
         "weight_decay": decay,
-        "values": values,
-        "mean": _mean(whole),
-        "interval": stats.interval(whole, len(plan.contrasts)),
+        **_values(plan, trials, split, plan.metric),
+        "balanced_accuracy": None if balanced["mean"] is None else balanced,
         "examples": finished[0].summary[split]["examples"] if finished else None,
         "training_seconds": _mean(trial.summary["training_seconds"] for trial in finished),
         "latency_ms": _mean(trial.summary["latency_ms"] for trial in finished),
@@ -68,10 +68,22 @@ def _arm(plan: Plan, arm: ArmPlan, trials: ArmTrials, split: str) -> Record:
     }
 
 
+def _values(plan: Plan, trials: ArmTrials, split: str, metric: str) -> Record:
+    """One value a seed or, with folds, each fold's mean over its seeds."""
+    values = [trial.value(split, metric) for trial in trials.seeds] or [None] * plan.trials_an_arm
+    if plan.folds:
+        folds = (values[at : at + plan.seeds] for at in range(0, len(values), plan.seeds))
+        values = [None if None in fold else _mean(fold) for fold in folds]
+    whole = [value for value in values if value is not None] if None not in values else []
+    interval = stats.interval(whole, len(plan.contrasts), are_folds=bool(plan.folds))
+    return {"values": values, "mean": _mean(whole), "interval": interval}
+
+
 def _trial(trial: Trial, split: str, metric: str) -> Record:
     return {
         "folder": f"trials/{trial.arm.folder}/{trial.folder.path.name}",
         "seed": trial.seed,
+        "fold": trial.fold,
         "learning_rate": trial.point[0],
         "weight_decay": trial.point[1],
         "status": trial.status,
@@ -118,6 +130,7 @@ def _difference(plan: Plan, arm: Record, baseline: Record) -> Record:
         contrasts=len(plan.contrasts),
         higher_is_better=plan.metric == "accuracy",
         resolution=1 / arm["examples"] if plan.metric == "accuracy" and arm["examples"] else 0.0,
+        are_folds=bool(plan.folds),
     )
     return {"arm": arm["name"], "baseline": baseline["name"], **dataclasses.asdict(difference)}
 

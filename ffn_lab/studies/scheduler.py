@@ -9,7 +9,7 @@ from ffn_lab.records import Record, StudyFolder
 from ffn_lab.studies import pool
 from ffn_lab.studies.plan import ArmPlan, Plan, Trial, trials_of
 
-# TensorFlow never frees a compiled step, so a worker is replaced after this many arms.
+# TensorFlow never frees a compiled step, so a worker is replaced after this many arms or folds.
 _ARMS_A_WORKER = 6
 
 
@@ -18,9 +18,13 @@ class _Job:
     gpus: str | None
     worker: pool.Worker | None = None
     arm: ArmPlan | None = None
+    fold: int = 0
     arms_compiled: int = 0
     trial: Trial | None = None
     step: int = 0
+
+    def has_compiled(self, trial: Trial) -> bool:
+        return trial.arm is self.arm and (trial.fold or 0) == self.fold
 
     def retire(self) -> None:
         if self.worker:
@@ -54,17 +58,18 @@ class Scheduler:
 
     def _left(self, arm: ArmPlan) -> int:
         trials = self._trials[arm.name]
-        return len(trials.pending) + (0 if trials.seeds else self._plan.seeds)
+        return len(trials.pending) + (0 if trials.seeds else self._plan.trials_an_arm)
 
     def _assign(self) -> bool:
         """Give each idle job a trial, and say whether any job has one."""
         for job in self._jobs:
             if job.trial is None and (trial := self._next(job)):
-                if trial.arm is not job.arm and job.arms_compiled == _ARMS_A_WORKER:
+                is_new = not job.has_compiled(trial)
+                if is_new and job.arms_compiled == _ARMS_A_WORKER:
                     job.retire()
-                job.arms_compiled += trial.arm is not job.arm
+                job.arms_compiled += is_new
                 job.worker = job.worker or pool.Worker(self._launch, self._inbox, job.gpus)
-                job.arm, job.trial, job.step = trial.arm, trial, 0
+                job.arm, job.fold, job.trial, job.step = trial.arm, trial.fold or 0, trial, 0
                 config = trial.config.model_dump(mode="json")
                 job.worker.send("trial", config=config, folder=str(trial.folder.path))
         return any(job.trial for job in self._jobs)
@@ -75,7 +80,7 @@ class Scheduler:
         def priority(trial: Trial) -> tuple[bool, float]:
             helpers = sum(other.arm is trial.arm for other in running)
             work = self._left(trial.arm) * trial.arm.trial_seconds
-            return trial.arm is job.arm, work / (1 + 3 * helpers)
+            return job.has_compiled(trial), work / (1 + 3 * helpers)
 
         taken = [trial.folder for trial in running]
         free = [t for arm in self._trials.values() for t in arm.pending if t.folder not in taken]

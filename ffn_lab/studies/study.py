@@ -21,7 +21,7 @@ def make_plan(
     """The plan, and what this machine offers it. Every check of the study has passed by then."""
     options = study.options
     grids = [_grid(study, arm) for arm in study.arms]
-    _check_size(grids, options.seeds)
+    _check_size(grids, study.seeds * (options.folds or 1))
     for name in plugins.changed(study.arms[0].config.plugins, launch.plugins):
         warn(f"The plug-in {name} has changed since these settings were stored.")
     _warn_of_twins(study.arms)
@@ -32,6 +32,13 @@ def make_plan(
         launch, "plan", configs=configs, budget=study.budget, repeats=study.repeats, jobs=jobs
     )
     planned = machine.pop("arms")
+    say("\n".join(machine["overview"]))
+    for caution in machine["cautions"]:
+        warn(caution)
+    metric = options.metric or machine["metric"]
+    if metric != "loss" and (metric == "rmse") != (machine["metric"] == "rmse"):
+        raise InputError(f"This data has no {metric}. Use metric: {machine['metric']}.")
+    margin = definition.DEFAULT_MARGIN[metric] * (machine["target_std"] if metric == "rmse" else 1)
     arms = [
         ArmPlan(
             name=arm.name,
@@ -50,16 +57,16 @@ def make_plan(
         question=options.question,
         definition=study.tree,
         command=command,
+        data_cautions=machine["cautions"],
         dataset=", ".join(dict.fromkeys(found["dataset"] for found in planned)),
-        metric=study.metric,
-        split=options.split,
-        margin=definition.DEFAULT_MARGIN[study.metric]
-        if options.margin is None
-        else options.margin,
+        metric=metric,
+        split=study.split,
+        margin=float(f"{margin:.2g}") if options.margin is None else options.margin,
         budget=study.budget and (study.budget[0], machine["amount"]),
         contrasts=list(study.contrasts),
-        seeds=options.seeds,
-        first_seeds=options.seeds,
+        folds=options.folds,
+        seeds=study.seeds,
+        first_seeds=study.seeds,
         arms=arms,
     )
     return plan, machine
@@ -69,14 +76,7 @@ def show_plan(plan: Plan, machine: Record) -> Record:
     rows = [
         [
             arm.name,
-            str(
-                list(arm.config.model.hidden)
-                if arm.config.model.block == "dense"
-                else arm.config.model.width
-            ),
-            f"{arm.params:,}",
-            "unknown" if arm.flops_per_example is None else f"{arm.flops_per_example:,}",
-            f"{arm.config.train.steps:,}",
+            *_sizes(arm),
             " ".join(f"{rate:g}" for rate in arm.learning_rates),
             duration(arm.trial_seconds),
         ]
@@ -84,10 +84,11 @@ def show_plan(plan: Plan, machine: Record) -> Record:
     ]
     say(f"Devices: {machine['device']}, {machine['jobs']} trial(s) at a time")
     show_table(["arm", "width", "parameters", "FLOPs", "steps", "learning rates", "a trial"], rows)
-    trials = sum(plan.seeds + first_points(arm) for arm in plan.arms)
+    trials = sum(plan.trials_an_arm + first_points(arm) for arm in plan.arms)
     seconds = plan.estimated_seconds(machine["jobs"])
     say(
-        f"{trials} trials on {plan.dataset}, with {plan.seeds} seed(s) an arm; more if a search "
+        f"{trials} trials on {plan.dataset}, with {plan.seeds} seed(s) an arm"
+        f"{f' in each of {plan.folds} folds' if plan.folds else ''}; more if a search "
         f"widens. Estimated time: {duration(seconds)}."
     )
     arms = [arm.model_dump(mode="json") for arm in plan.arms]
@@ -120,7 +121,7 @@ def resume(
             f"--seeds can raise that, up to {definition.MAX_SEEDS}."
         )
     plan.seeds = seeds or plan.seeds
-    _check_size([(arm.learning_rates, arm.weight_decays) for arm in plan.arms], plan.seeds)
+    _check_size([(arm.learning_rates, arm.weight_decays) for arm in plan.arms], plan.trials_an_arm)
     with folder.locked():
         folder.write_plan(plan.model_dump(mode="json"))
         for arm in plan.arms:
@@ -155,6 +156,16 @@ def _complete(
     return gathered
 
 
+def _sizes(arm: ArmPlan) -> list[str]:
+    """Width, parameters, FLOPs and steps."""
+    model = arm.config.model
+    if model.is_trees:
+        return ["n/a"] * 4
+    width = str(list(model.hidden) if model.block == "dense" else model.width)
+    flops = "unknown" if arm.flops_per_example is None else f"{arm.flops_per_example:,}"
+    return [width, f"{arm.params:,}", flops, f"{arm.config.train.steps:,}"]
+
+
 def _reopen_failures(plan: Plan, arm: ArmPlan, folder: StudyFolder) -> None:
     """Let failed trials run again. A search stays closed once a seed has used its choice."""
     trials = trials_of(plan, arm, folder)
@@ -168,11 +179,11 @@ def _grid(study: Study, arm: Arm) -> tuple[list[float], list[float]]:
     """The values to search. A setting that the study or the user fixed is not searched."""
     tune, train = study.options.tune, arm.config.train
     search = tune if isinstance(tune, definition.Search) else definition.Search()
-    rates = search.learning_rates or tuning.default_rates(train.optimizer)
+    rates = search.learning_rates or tuning.default_rates(arm.config)
     if tune is False or "train.learning_rate" in arm.fixed:
         rates = [train.learning_rate]
     decays = search.weight_decays
-    if not decays or "train.weight_decay" in arm.fixed:
+    if not decays or arm.config.model.is_trees or "train.weight_decay" in arm.fixed:
         decays = (train.weight_decay,)
     return sorted(set(rates)), sorted(set(decays))
 

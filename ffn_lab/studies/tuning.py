@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ffn_lab.config import Config
+
 MAX_WIDENINGS = 3  # For each of the two settings.
 SEED_OFFSET = 1000  # The search has a seed that no reported trial has.
 
@@ -25,8 +27,9 @@ class Outcome:
     at_edge: bool = False
 
 
-def default_rates(optimizer: str) -> list[float]:
-    return [0.03, 0.1, 0.3] if optimizer == "sgd" else [0.001, 0.003, 0.01]
+def default_rates(config: Config) -> list[float]:
+    takes_more = config.train.optimizer == "sgd" or config.model.is_trees
+    return [0.03, 0.1, 0.3] if takes_more else [0.001, 0.003, 0.01]
 
 
 def most_trials(rates: Sequence[float], decays: Sequence[float]) -> int:

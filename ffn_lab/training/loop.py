@@ -15,10 +15,12 @@ from ffn_lab.data.rows import Dataset
 from ffn_lab.errors import DivergedError, InterruptError
 from ffn_lab.models.cost import Cost
 from ffn_lab.records import RunFolder
+from ffn_lab.stats import merit
 from ffn_lab.training import batches, checkpoints
 from ffn_lab.training.checkpoints import Checkpoint, Position
 from ffn_lab.training.logs import Logs
 from ffn_lab.training.monitor import Monitor, probe_steps
+from ffn_lab.training.scores import rmse
 from ffn_lab.training.signals import StopRequest
 from ffn_lab.training.trainer import StepLog, Trainer
 
@@ -147,6 +149,9 @@ class Loop:
             window = np.ma.masked_invalid(position.unlogged).mean(0).filled(np.nan)
             position.unlogged = []
             values = dict(zip(("loss", "accuracy", "gradient_norm"), window.tolist(), strict=True))
+            if not self.data.spec.classes:
+                del values["accuracy"]
+                values["rmse"] = rmse(values["loss"], self.data.spec)
             speed = len(steps) * self.config.train.examples_per_step / seconds
             values |= {"learning_rate": rate, "examples_per_second": speed}
             if self.config.train.precision == "float16":
@@ -168,7 +173,8 @@ class Loop:
         if self._logs:
             values = {name: value for name, value in scores.items() if name != "examples"}
             self._logs.metrics("validation", position.step, values)
-        if position.best is None or _merit(scores) > _merit(position.best):
+        metric = self.data.spec.metric
+        if position.best is None or merit(scores, metric) > merit(position.best, metric):
             position.best, position.best_step = scores, position.step
             self.best_weights = self.trainer.state.weights()
 
@@ -193,20 +199,14 @@ class Loop:
         return DivergedError(f"The run diverged at step {self.position.step:,}: {cause}. {advice}")
 
     def _figures(self, log: StepLog) -> str:
-        step = self.position.step
+        step, spec, loss = self.position.step, self.data.spec, float(log.loss.mean())
         left = (self._steps - step) * self.tick() / step
-        best = ""
-        if scores := self.position.best:
-            best = (
-                f"{scores['loss']:.3f}" if "perplexity" in scores else f"{scores['accuracy']:.1%}"
+        fit = f"acc {log.accuracy.mean():.1%}" if spec.classes else f"rmse {rmse(loss, spec):.4g}"
+        if best := self.position.best:
+            fit += (
+                f"  validation {best[spec.metric]:{'.1%' if spec.metric == 'accuracy' else '.4g'}}"
             )
-            best = f"  validation {best}"
         return (
-            f"{step}/{self._steps}  loss {log.loss.mean():.3f}  acc {log.accuracy.mean():.1%}{best}"
+            f"{step}/{self._steps}  loss {loss:.3f}  {fit}"
             f"  {self.examples_per_second:,.0f}/s  {duration(left)} left"
         )
-
-
-def _merit(scores: dict[str, float]) -> tuple[float, ...]:
-    """A language model is judged by its loss, a classifier by its accuracy first."""
-    return (-scores["loss"],) if "perplexity" in scores else (scores["accuracy"], -scores["loss"])

@@ -9,7 +9,7 @@ import numpy as np
 from ffn_lab.config import Config
 from ffn_lab.data import splits
 from ffn_lab.data.rows import Dataset, Split
-from ffn_lab.models import builder
+from ffn_lab.models import whole
 from ffn_lab.models.cost import Cost
 from ffn_lab.probes import analysis, diagnosis, health, weights
 from ffn_lab.probes.taps import Anatomy
@@ -38,7 +38,7 @@ def standardised(
 ) -> analysis.Sample:
     """A fixed sample of a split, as the core takes it, in batches that fit."""
     subset = sample(split, count)
-    x = builder.preprocessor(config, spec)(subset.take(np.arange(len(subset)))).numpy()
+    x = whole.preprocessor(config, spec)(subset.take(np.arange(len(subset)))).numpy()
     return analysis.Sample(x, subset.labels, batch_size(cost))
 
 
@@ -81,14 +81,13 @@ class Monitor:
         )
 
     def _draw(self, step: int) -> None:
-        self._pictures.image(
-            "filters/first_layer", pictures.filters(weights.first_filters(self._anatomy)), step
-        )
+        if (filters := weights.first_filters(self._anatomy)) is not None:
+            self._pictures.image("filters/first_layer", pictures.filters(filters), step)
         if mixing := weights.token_filters(self._anatomy):
             self._pictures.image(
                 "filters/token_mixing_by_block", pictures.token_mixing(mixing), step
             )
-        if step == self._config.train.steps:
+        if step == self._config.train.steps and self._data.spec.classes:
             shown = self._sample(self._data.validation, _CONFUSION_EXAMPLES)
             predicted = analysis.outcomes(self._anatomy, shown).predicted
             counts = analysis.confusion(predicted, shown.labels, len(self._data.spec.classes))

@@ -36,7 +36,9 @@ class Stacks:
     def __init__(self, core: keras.Model) -> None:
         layer_of = {id(v): layer for layer in core.layers for v in layer.trainable_variables}
         # The classic MLP has no stem: its first hidden layer reads the input.
-        first = next(layer for layer in core.layers if layer.trainable_variables)
+        first = next(
+            layer for layer in core.layers if any(v.name == "kernel" for v in layer.weights)
+        )
         members: dict[tuple[Role, tuple[int, ...], tuple[int, int]], list[int]] = {}
         for place, variable in enumerate(core.trainable_variables):
             layer = layer_of[id(variable)]

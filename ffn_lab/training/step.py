@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ffn_lab.config import Config
 from ffn_lab.data.augment import Augmentation
-from ffn_lab.models import builder
+from ffn_lab.models import whole
 from ffn_lab.spec import DataSpec
 from ffn_lab.training import optimizers
 from ffn_lab.training.batches import Batch
@@ -27,7 +27,8 @@ class Step:
         self._stacks = stacks
         self._train = config.train
         self._classes = len(spec.classes)
-        self._preprocess = builder.preprocessor(config, spec)
+        self._counts_by_class = spec.unbalanced
+        self._preprocess = whole.preprocessor(config, spec)
         self._preprocess.build((None, *spec.input_shape))
         self._augmentation = Augmentation.of(config.data)
         self._scales_loss = config.train.precision == "float16"
@@ -40,18 +41,16 @@ class Step:
         self, stacked: Tensors, buffers: Tensors, counters: tf.Tensor, batch: Batch
     ) -> tuple[Tensors, Tensors, tf.Tensor]:
         """These rows' share of the gradient, new buffers, and their share of [loss, accuracy]."""
-        x, targets = self._augmentation.apply(
-            self._preprocess(batch.inputs), tf.one_hot(batch.labels, self._classes), batch.draws
-        )
-        smoothing = self._train.label_smoothing
+        labels = batch.labels
+        targets = tf.one_hot(labels, self._classes) if self._classes else labels[:, None]
+        x, targets = self._augmentation.apply(self._preprocess(batch.inputs), targets, batch.draws)
         # Shares of the global batch add up to its mean, however unevenly it was divided.
         shares = batch.weights / self._train.examples_per_step
         weights = self._stacks.unpack(stacked)
         with tf.GradientTape() as tape:
             tape.watch(weights)
             logits, buffers, penalties = self._forward(weights, buffers, x, batch.seeds)
-            smoothed = targets * (1 - smoothing) + smoothing / self._classes
-            losses = -tf.reduce_sum(smoothed * tf.nn.log_softmax(logits), -1)
+            losses = self._losses(logits, targets)
             loss = tf.reduce_sum(shares * (_mean_over_tokens(losses) + sum(penalties)))
             scaled = loss * counters[1] if self._scales_loss else loss
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
@@ -59,6 +58,13 @@ class Step:
         correct = _correct(logits, tf.argmax(targets, -1, tf.int32))
         accuracy = tf.reduce_sum(shares * _mean_over_tokens(correct))
         return gradients, buffers, tf.stack([loss, accuracy])
+
+    def _losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+        if not self._classes:
+            return tf.square(outputs - targets)[:, 0]
+        smoothing = self._train.label_smoothing
+        smoothed = targets * (1 - smoothing) + smoothing / self._classes
+        return -tf.reduce_sum(smoothed * tf.nn.log_softmax(outputs), -1)
 
     def _update(
         self,
@@ -108,8 +114,12 @@ class Step:
         labels: tf.Tensor,
         weights: tf.Tensor,
     ) -> tf.Tensor:
-        """[summed loss, correct labels, labels] of some rows. A negative label is padding."""
+        """Sums of [loss, correct labels, labels] over some rows: one column, or one a class if the
+        classes are unbalanced. A negative class is padding."""
         logits, _, _ = self._forward(self._stacks.unpack(stacked), buffers, self._preprocess(x))
+        if not self._classes:
+            sums = [weights * self._losses(logits, labels[:, None]), 0 * weights, weights]
+            return tf.reduce_sum(sums, 1, keepdims=True)
         labels, logits = tf.reshape(labels, [-1]), tf.reshape(logits, (-1, self._classes))
         weights = tf.repeat(weights, labels.shape[0] // weights.shape[0]) * tf.cast(
             labels >= 0, tf.float32
@@ -117,7 +127,12 @@ class Step:
         labels = tf.maximum(labels, 0)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         columns = tf.stack([losses, _correct(logits, labels), tf.ones_like(losses)])
-        return tf.reduce_sum(columns * weights, 1)
+        if self._counts_by_class:
+            sums = tf.math.unsorted_segment_sum(
+                tf.transpose(columns * weights), labels, self._classes
+            )
+            return tf.transpose(sums)
+        return tf.reduce_sum(columns * weights, 1, keepdims=True)
 
     def _forward(
         self, weights: Tensors, buffers: Tensors, x: tf.Tensor, seed: tf.Tensor | None = None

@@ -1,6 +1,5 @@
 """Runs the compiled step on every replica, several steps a call."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from ffn_lab.config import Config
 from ffn_lab.data.rows import Split
 from ffn_lab.models import builder
 from ffn_lab.spec import DataSpec
-from ffn_lab.training import batches
+from ffn_lab.training import batches, scores
 from ffn_lab.training.batches import Batch
 from ffn_lab.training.cluster import Cluster
 from ffn_lab.training.state import State
@@ -33,7 +32,7 @@ class Trainer:
 
     def __init__(self, config: Config, spec: DataSpec, cluster: Cluster) -> None:
         self.cluster = cluster
-        self._is_text = bool(spec.tokens)
+        self._spec = spec
         self._batch_size = config.train.batch_size
         core = builder.build_core(config.model, spec, precision=config.train.precision)
         self.state = State(core, config.train.optimizer, cluster)
@@ -51,20 +50,13 @@ class Trainer:
         return StepLog(*self._traced(batch, rates, np.float32(decay), np.float32(signal)).numpy().T)
 
     def evaluate(self, split: Split) -> dict[str, float]:
-        """The loss, without smoothing or penalties, and the accuracy."""
-        totals = np.zeros(3)
+        """The split's scores. The loss has no smoothing and no penalties."""
         layout = batches.Layout(self._batch_size, self.cluster)
-        for batch in batches.evaluation_batches(split, layout):
-            totals += self._score(*batch).numpy()
-        loss, correct, examples = self.cluster.total(totals).tolist()
-        scores = {
-            "loss": loss / examples,
-            "accuracy": correct / examples,
-            "examples": round(examples),
-        }
-        if self._is_text:  # Its examples are tokens.
-            scores["perplexity"] = math.exp(min(scores["loss"], 700))
-        return scores
+        sums = sum(
+            self._score(*batch).numpy().astype(np.float64)
+            for batch in batches.evaluation_batches(split, layout)
+        )
+        return scores.from_sums(self.cluster.total(sums), self._spec)
 
     def _steps(
         self, batch: Batch, rates: tf.Tensor, decay: tf.Tensor, signal: tf.Tensor

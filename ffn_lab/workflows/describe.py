@@ -40,6 +40,8 @@ def _spec(
     own_shape: tuple[int, ...] = (context,) if is_text else (28, 28, 1)
     if config.data.dataset and not ((shape or is_text) and classes):
         known = sources.load(config.data, offline=offline, context=context)[0].spec
+        if not (shape or classes):
+            return known
         name, own_shape, own_classes = known.name, known.input_shape, len(known.classes)
     elif size:  # The published Mixers, as their paper counts them.
         own_shape, own_classes = (size[0], size[-1], 3), 1000

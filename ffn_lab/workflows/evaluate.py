@@ -8,13 +8,18 @@ from ffn_lab.training.trainer import Trainer
 from ffn_lab.workflows import saved
 
 
-def evaluate(source: saved.Source, config: Config, split: str, offline: bool) -> Record:
+def evaluate(source: saved.Source, config: Config, split: str | None, offline: bool) -> Record:
+    """With no split, the data is new: all of it is scored, unless it has a test split."""
     devices = cluster.start(config.runtime)
     say(f"Devices: {devices}")
     trained = saved.load(source, config)
-    data = trained.load_data(offline)
+    if split is None:
+        name, split, rows = trained.load_new_data(offline)
+    else:
+        data = trained.load_data(offline)
+        name, rows = data.spec.name, getattr(data, split)
     with devices.explaining_failures():
         trainer = Trainer(config, trained.spec, devices)
         trainer.state.reset(trained.core)
-        scores = trainer.evaluate(getattr(data, split))
-    return {"dataset": data.spec.name, "split": split, **scores, split: scores}
+        scores = trainer.evaluate(rows)
+    return {"dataset": name, "split": split, **scores, split: scores}

@@ -1,6 +1,7 @@
 """What each block of a trained model does, as a page and as JSON."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from ffn_lab.probes import analysis, health, measures, weights
 from ffn_lab.probes.taps import Anatomy, Block
 from ffn_lab.records import Folder, Record, RunFolder
 from ffn_lab.report import inspect_page
-from ffn_lab.training import cluster, monitor
+from ffn_lab.spec import DataSpec
+from ffn_lab.training import cluster, monitor, scores
 from ffn_lab.workflows import saved
 
 _FIT_EXAMPLES, _EXAMPLES, _CKA_EXAMPLES = 2000, 1000, 500
@@ -28,23 +30,22 @@ def inspect(source: saved.Source, config: Config, out: Folder, split: str, offli
     anatomy, measured = Anatomy(trained.core), cost.measure(config.model, spec)
     shown = monitor.sample(getattr(data, split), _EXAMPLES)
     probe_examples = min(config.probes.examples, monitor.batch_size(measured))
-    counts = (data.train, _FIT_EXAMPLES), (shown, _EXAMPLES), (data.train, probe_examples)
-    fit, sample, batch = (monitor.standardised(*each, config, spec, measured) for each in counts)
-    if (sample.labels < 0).any():
+    sizes = (data.train, _FIT_EXAMPLES), (shown, _EXAMPLES), (data.train, probe_examples)
+    fit, sample, batch = (monitor.standardised(*each, config, spec, measured) for each in sizes)
+    if spec.tokens and (sample.labels < 0).any():
         raise InputError(f"The {split} split is shorter than one window. Use a longer text.")
     labels, trace = sample.labels.ravel(), analysis.trace(anatomy, sample)
     if not np.isfinite(trace.outcomes.losses).all():
         raise InputError("The model overflows. `report` shows how it got there.")
-    stem_accuracy, *accuracies = (
+    probe = "probe_accuracy" if spec.classes else "probe_r2"
+    stem_probe, *probes = (
         analysis.linear_probe(fit_x, fit.labels.ravel(), x, labels)
         for fit_x, x in zip(analysis.trace(anatomy, fit).streams, trace.streams, strict=True)
     )
     blocks = health.profile(anatomy, batch.x, batch.labels).blocks
-    columns = zip(
-        accuracies, analysis.loss_without_each(anatomy, sample), trace.sparsity, strict=True
-    )
+    columns = zip(probes, analysis.loss_without_each(anatomy, sample), trace.sparsity, strict=True)
     for row, values in zip(blocks, columns, strict=True):
-        row |= dict(zip(("probe_accuracy", "loss_without", "sparsity"), values, strict=True))
+        row |= dict(zip((probe, "loss_without", "sparsity"), values, strict=True))
     run = source if isinstance(source, RunFolder) else None
     stride = 1 + len(labels) // (_CKA_EXAMPLES + 1)
     result: Record = {
@@ -56,15 +57,14 @@ def inspect(source: saved.Source, config: Config, out: Folder, split: str, offli
         "split": split,
         "examples": len(labels),
         "rows": shown.index.tolist(),
-        "loss": float(trace.outcomes.losses.mean()),
-        "accuracy": float((trace.outcomes.predicted == labels).mean()),
+        **_scores(trace.outcomes, labels, spec),
         "diagnosis": (run.summary() or {}).get("diagnosis") if run else None,
         "history": run.lines("probes") if run else [],
-        "stem_probe_accuracy": stem_accuracy,
+        f"stem_{probe}": stem_probe,
         "blocks": blocks,
         "cka": measures.cka([stream[::stride] for stream in trace.streams]).tolist(),
         "units": [],
-        "mistakes": _mistakes(trace.outcomes, labels, spec.classes),
+        "mistakes": _mistakes(trace.outcomes, labels, spec),
     }
     raw, exhibits = shown.take(np.arange(len(shown))), None
     for block, units in _units(anatomy, trace, sample.labels[0].size):
@@ -78,12 +78,14 @@ def inspect(source: saved.Source, config: Config, out: Folder, split: str, offli
         for mistake in result["mistakes"]:
             mistake["passage"] = _passage(trained.tokenizer, raw, mistake["example"])
     else:
-        result["classes"] = list(spec.classes)
-        result["confusion"] = analysis.confusion(
-            trace.outcomes.predicted, labels, len(spec.classes)
-        ).tolist()
+        if spec.classes:
+            counts = analysis.confusion(trace.outcomes.predicted, labels, len(spec.classes))
+            result |= {"classes": list(spec.classes), "confusion": counts.tolist()}
         exhibits = inspect_page.Exhibits(
-            raw, weights.first_filters(anatomy), weights.token_filters(anatomy)
+            raw,
+            weights.first_filters(anatomy),
+            weights.token_filters(anatomy),
+            data.features and data.features.texts(shown.index),
         )
     with out.writing():
         records.write_json(out.path / "inspect.json", result)
@@ -123,16 +125,32 @@ def _passage(tokenizer: Tokenizer, windows: np.ndarray, at: int) -> list[str]:
     ]
 
 
-def _mistakes(
-    outcomes: analysis.Outcomes, labels: np.ndarray, classes: tuple[str, ...]
-) -> list[Record]:
+def _scores(outcomes: analysis.Outcomes, labels: np.ndarray, spec: DataSpec) -> Record:
+    loss = float(outcomes.losses.mean())
+    if spec.classes:
+        return {"loss": loss, "accuracy": float((outcomes.predicted == labels).mean())}
+    return {
+        "loss": loss,
+        "rmse": scores.rmse(loss, spec),
+        "r2": 1 - loss / float(labels.var() or 1),
+    }
+
+
+def _mistakes(outcomes: analysis.Outcomes, labels: np.ndarray, spec: DataSpec) -> list[Record]:
+    def answer(label: Any) -> str | float:
+        return (
+            spec.classes[label]
+            if spec.classes
+            else spec.target_mean + spec.target_std * float(label)
+        )
+
     worst = [int(i) for i in np.argsort(-outcomes.losses) if outcomes.predicted[i] != labels[i]]
     return [
         {
             "example": i,
-            "label": classes[labels[i]],
-            "predicted": classes[outcomes.predicted[i]],
-            "confidence": float(outcomes.confidence[i]),
+            "label": answer(labels[i]),
+            "predicted": answer(outcomes.predicted[i]),
+            "confidence": float(outcomes.confidence[i]) if spec.classes else None,
             "loss": float(outcomes.losses[i]),
         }
         for i in worst[:_MISTAKES]

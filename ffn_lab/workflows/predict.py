@@ -1,42 +1,86 @@
-"""Continues prompts with a language model."""
+"""A trained model's answers for new images, arrays or rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 from scipy.special import softmax
 
 from ffn_lab.config import Config
+from ffn_lab.console import warn
+from ffn_lab.data import arrays, image_files, image_folder
 from ffn_lab.errors import InputError
+from ffn_lab.kinds import is_arrays, is_table
+from ffn_lab.models import whole
 from ffn_lab.records import Record
+from ffn_lab.spec import DataSpec
 from ffn_lab.training import cluster
 from ffn_lab.workflows import saved
 
 
-def predict(
-    source: saved.Source, config: Config, prompts: Sequence[str], length: int, temperature: float
-) -> Record:
+@dataclass(frozen=True)
+class _Inputs:
+    names: list[str]
+    batches: Iterator[np.ndarray]
+
+
+def predict(source: saved.Source, config: Config, paths: Sequence[Path]) -> Record:
     cluster.start(config.runtime)
     trained = saved.load(source, config)
-    tokenizer, context = trained.tokenizer, config.model.context
-    assert tokenizer, "only a model of text gets here"
-    encoded = [
-        tokenizer.encode(prompt.encode(errors="surrogateescape")).tolist() for prompt in prompts
-    ]
-    if not all(encoded):
-        raise InputError("A prompt is empty. Give at least one character.")
-    last_logits = tf.function(
-        lambda ids: trained.core(ids)[0, -1], input_signature=[tf.TensorSpec((1, None), tf.int32)]
+    spec, preprocess = trained.spec, whole.preprocessor(config, trained.spec)
+    forward = tf.function(
+        lambda x: trained.core(preprocess(x)),
+        input_signature=[tf.TensorSpec((None, *spec.input_shape), spec.input_dtype)],
+        autograph=False,
     )
-    random, results = np.random.default_rng(config.seed), []
-    for prompt, ids in zip(prompts, encoded, strict=True):
-        for _ in range(length):
-            logits = last_logits([ids[-context:]]).numpy().astype(np.float64)
-            chosen = (
-                random.choice(len(logits), p=softmax(logits / temperature))
-                if temperature
-                else logits.argmax()
-            )
-            ids.append(int(chosen))
-        results.append({"prompt": prompt, "continuation": tokenizer.decode(ids[-length:])})
-    return {"predictions": results}
+    found = [_read(path, config, spec) for path in paths]
+    names = [name for inputs in found for name in inputs.names]
+    outputs = np.concatenate([forward(x) for inputs in found for x in inputs.batches]).astype(float)
+    if spec.classes:
+        rows = [
+            {
+                "class": spec.classes[int(row.argmax())],
+                "probabilities": dict(zip(spec.classes, row.tolist(), strict=True)),
+            }
+            for row in softmax(outputs, 1)
+        ]
+    else:
+        rows = [{"value": v} for v in (outputs[:, 0] * spec.target_std + spec.target_mean).tolist()]
+    return {"predictions": [{"input": n} | row for n, row in zip(names, rows, strict=True)]}
+
+
+def _read(path: Path, config: Config, spec: DataSpec) -> _Inputs:
+    size = config.train.batch_size
+    if bool(spec.columns) != is_table(path):
+        what = "a table (.csv, .tsv, .parquet)" if spec.columns else "images or .npz files"
+        raise InputError(f"The model reads {what}, unlike {path}.")
+    if spec.columns:
+        from ffn_lab.data import table
+
+        features, notes = table.features_for(path, config.data, spec)
+        for note in (*notes, *features.unseen(spec.columns)):
+            warn(f"{path}: {note}")
+        x = features.matrix(spec.columns)
+        names = [f"{path}, {features.place(row)}" for row in range(len(x))]
+    elif is_arrays(path):
+        name, x = arrays.inputs_for(path, spec)
+        names = [f"{path}, {name}[{row}]" for row in range(len(x))]
+    else:
+        return _images(path, spec, size)
+    return _Inputs(names, (x[at : at + size] for at in range(0, len(x), size)))
+
+
+def _images(path: Path, spec: DataSpec, size: int) -> _Inputs:
+    shape = image_folder.shape_for(spec)
+    files, others = image_files.under(path) if path.is_dir() else ([path], [])
+    if not files:
+        raise InputError(f"{path} holds no images.")
+    for caution in image_files.skipped(others):
+        warn(caution)
+    batches = (
+        np.stack([image_files.read(file, shape) for file in files[at : at + size]])
+        for at in range(0, len(files), size)
+    )
+    return _Inputs(list(map(str, files)), batches)

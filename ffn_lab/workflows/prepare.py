@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ffn_lab import __version__, settings
 from ffn_lab.config import Config
-from ffn_lab.data.rows import Dataset
+from ffn_lab.data.rows import Dataset, Streamed
 from ffn_lab.errors import InputError
 from ffn_lab.layers import registry
 from ffn_lab.models import builder, causality
@@ -20,6 +20,7 @@ from ffn_lab.spec import dimensions
 from ffn_lab.training.cluster import Cluster
 
 EVALUATIONS = 10
+NO_SIZE = dict.fromkeys(("params", "params_by_part", "flops_per_example"))  # That of trees.
 # Two Keras models, the best weights, the gradient, and weights with two slots before and after.
 _COPIES_OF_THE_WEIGHTS = 10
 
@@ -40,9 +41,13 @@ def resolve(config: Config, data: Dataset, dataset_name: str) -> Config:
         filled["data.data_dir"] = os.path.abspath(os.path.expanduser(config.data.data_dir))
     if (origin := config.model.init_from) and os.path.exists(os.path.expanduser(origin)):
         filled["model.init_from"] = os.path.realpath(os.path.expanduser(origin))
-    if config.model.stem == "patches":
+    if config.model.stem == "patches" and not data.spec.columns:
         filled["model.patch"] = builder.patch_size(config.model, data.spec)
     sizes = data.spec.input_shape[:-1]
+    spatial = [key for key in ("shift", "flip", "erase") if getattr(config.data, key)]
+    spatial = spatial * config.data.augment + ["permute_pixels"] * config.data.permute_pixels
+    if spatial and not sizes:
+        raise InputError(f"data.{spatial[0]} does not apply to vectors. Leave it out.")
     if config.data.augment and sizes and config.data.shift >= min(sizes):
         raise InputError(
             f"data.shift={config.data.shift} would move the {dimensions(sizes)} examples of "
@@ -79,6 +84,11 @@ def check_weights_fit(cost: Cost) -> None:
         raise InputError(
             f"A model of {cost.params:,} parameters does not fit in this machine's memory."
         )
+
+
+def check_trees(data: Dataset, cluster: Cluster) -> None:
+    if isinstance(data.train.rows, Streamed) or cluster.workers > 1:
+        raise InputError("Trees train on one machine, with their data in its memory.")
 
 
 def check_causal(config: Config, data: Dataset) -> None:

@@ -1,5 +1,6 @@
 """Opens a trained model: one of our runs, or a checkpoint of someone else's."""
 
+import os
 import zipfile
 from dataclasses import dataclass
 
@@ -7,10 +8,10 @@ import keras
 
 from ffn_lab.config import Config
 from ffn_lab.console import warn
-from ffn_lab.data import sources, text
-from ffn_lab.data.rows import Dataset
+from ffn_lab.data import fitting, sources, text
+from ffn_lab.data.rows import Dataset, Split
 from ffn_lab.errors import InputError, first_line
-from ffn_lab.models import builder, cost
+from ffn_lab.models import builder, cost, whole
 from ffn_lab.pretrained import architectures, weights
 from ffn_lab.pretrained.checkpoint import Checkpoint
 from ffn_lab.pretrained.tokenizer import HubTokenizer
@@ -30,29 +31,44 @@ class Trained:
     tokenizer: text.Tokenizer | None
 
     def whole_model(self) -> keras.Model:
-        return builder.with_preprocessor(self.core, self.config, self.spec)
+        return whole.model(self.core, self.config, self.spec)
 
     def load_data(self, offline: bool) -> Dataset:
-        """The data set that the settings name, if this model can read it."""
+        """The data set that the settings name, as this model takes it."""
         data, _ = sources.load(
             self.config.data,
             offline=offline,
             context=self.config.model.context,
             tokenizer=self.tokenizer,
+            known=self.spec,
         )
-        ours, theirs = self.spec, data.spec
-        if (ours.input_shape, len(ours.classes)) != (theirs.input_shape, len(theirs.classes)):
-            raise InputError(
-                f"The model takes {dimensions(ours.input_shape)} inputs of {len(ours.classes)} "
-                f"classes; {theirs.name} has {dimensions(theirs.input_shape)} "
-                f"of {len(theirs.classes)}."
-            )
-        if theirs.name == ours.name and theirs.fingerprint != ours.fingerprint:
+        for caution in data.cautions:
+            warn(caution)
+        if data.spec.name == self.spec.name and data.spec.fingerprint != self.spec.fingerprint:
             warn(
-                f"This copy of {ours.name} differs from the one that the run was trained on, so "
-                "its validation split may hold examples that the run has seen."
+                f"This copy of {self.spec.name} differs from the one that the run was trained on, "
+                "so its validation split may hold examples that the run has seen."
             )
         return data
+
+    def load_new_data(self, offline: bool) -> tuple[str, str, Split]:
+        """The name of the data, and which part of it to score: its test split, or else all."""
+        name = sources.canonical(str(self.config.data.dataset))
+        if self.tokenizer or not os.path.isabs(name):
+            data = self.load_data(offline)
+            return data.spec.name, "test", data.test
+        source = sources.read(name, self.config.data, offline, None, self.spec)
+        unseen = source.features.unseen(self.spec.columns) if source.features else ()
+        for caution in (*source.notes, *source.cautions, *unseen):
+            warn(caution)
+        held_out = source.validation if source.test is None else source.test
+        if held_out is None and source.name == self.spec.name:
+            warn(
+                f"The run was trained on a {source.name}. If this is that one, most of these "
+                "examples are not new to it; --split=test scores those that are."
+            )
+        rows = fitting.as_taken(source.train if held_out is None else held_out, source, self.spec)
+        return source.name, "all" if held_out is None else "test", rows
 
 
 def load(source: Source, config: Config) -> Trained:
@@ -109,7 +125,7 @@ def _run(folder: RunFolder, config: Config) -> Trained:
     core = builder.build_core(config.model, spec)
     try:
         if folder.model.exists():
-            builder.with_preprocessor(core, config, spec).load_weights(folder.model)
+            whole.model(core, config, spec).load_weights(folder.model)
         elif checkpoint := checkpoints.newest(folder.checkpoints):
             warn(
                 f"The run is unfinished. Using its checkpoint of step {checkpoint.position.step:,}."

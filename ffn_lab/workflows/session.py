@@ -62,6 +62,9 @@ class Session:
         if origin := config.model.init_from:
             data = replace(data, spec=saved.input_statistics(origin, data.spec, self._offline))
         config = prepare.resolve(config, data, name)
+        if config.model.is_trees:
+            prepare.check_trees(data, self.cluster)
+            return Prepared(config, data, cost.Cost(data.spec.input_shape, ()))
         measured = cost.measure(config.model, data.spec)
         prepare.check_memory(config, measured, self.cluster)
         prepare.check_causal(config, data)

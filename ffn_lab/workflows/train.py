@@ -12,14 +12,12 @@ import psutil
 
 from ffn_lab import records, settings
 from ffn_lab.config import Config
-from ffn_lab.console import say
-from ffn_lab.data import splits
-from ffn_lab.data.rows import Streamed
+from ffn_lab.console import say, warn
+from ffn_lab.data import overview, splits
 from ffn_lab.errors import DivergedError, InputError, InterruptError
-from ffn_lab.models import builder, cost
+from ffn_lab.models import cost, whole
 from ffn_lab.records import Record, RunFolder
 from ffn_lab.requests import FREE_ON_RESUME
-from ffn_lab.spec import dimensions
 from ffn_lab.training import checkpoints, signals, state
 from ffn_lab.training.cluster import start
 from ffn_lab.training.loop import Loop
@@ -49,6 +47,10 @@ def execute(
 ) -> Record:
     """Train and return the summary. The chief alone writes, once the step has compiled."""
     started, cluster, config = time.monotonic(), session.cluster, run.config
+    if config.model.is_trees:
+        from ffn_lab.workflows import trees  # scikit-learn takes a second to import.
+
+        return trees.execute(run, folder, cluster, resume=resume)
     core, trainer = session.first_model(run), session.trainer(run)
     trainer.state.reset(core)
     is_probed = config.probes.enabled and cluster.is_chief
@@ -78,19 +80,13 @@ def execute(
 
 
 def _introduce(run: Prepared) -> None:
-    data, train = run.data, run.config.train
-    if data.spec.tokens:
-        held_out = (int((split.labels >= 0).sum()) for split in (data.validation, data.test))
-        kind = f"{len(data.spec.classes)} kinds of {data.spec.tokens}"
-        sizes, unit = (int(data.counts.sum()), *held_out), "tokens"
-    else:
-        kind = f"{dimensions(data.spec.input_shape)}, {len(data.spec.classes)} classes"
-        sizes, unit = (len(data.train), len(data.validation), len(data.test)), "examples"
-    say(
-        f"Data: {data.spec.name} ({data.origin}), {kind}; {sizes[0]:,} training, "
-        f"{sizes[1]:,} validation and {sizes[2]:,} test {unit}, "
-        + ("streamed" if isinstance(data.train.rows, Streamed) else "in memory")
-    )
+    train = run.config.train
+    say("\n".join(overview.lines(run.data)))
+    for caution in run.data.cautions:
+        warn(caution)
+    if run.config.model.is_trees:
+        say(f"Model: gradient-boosted trees, at a learning rate of {train.learning_rate:g}")
+        return
     say(
         f"Model: {run.config.model.name}, {run.cost.params:,} parameters, "
         f"{cost.count(run.cost.flops)} FLOPs an example"
@@ -146,7 +142,7 @@ def _finish(loop: Loop, core: keras.Model) -> Record:
     if trainer.cluster.is_chief:
         state.load_weights(core, loop.best_weights)
         with records.replacing(loop.folder.model) as partial:
-            builder.with_preprocessor(core, loop.config, data.spec).save(partial)
+            whole.model(core, loop.config, data.spec).save(partial)
     batch = splits.sample(data.validation, loop.config.train.batch_size)
     latency = min(timeit.repeat(lambda: trainer.evaluate(batch), number=1, repeat=5))
     outcome = {"status": "finished", "train": fit, "test": test, "latency_ms": 1000 * latency}

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 
 from ffn_lab.config import DataConfig
-from ffn_lab.data import sources, splits
+from ffn_lab.data import fitting, sources
 from ffn_lab.data.rows import InMemory, Source, Split, Streamed
 from ffn_lab.errors import InputError
 from tests.support import idx_folder, striped, write_idx
@@ -32,7 +32,7 @@ def test_digits_are_scikit_learns(digits):
 def test_splits_are_disjoint_complete_and_stratified(sizes):
     labels = np.repeat(np.arange(len(sizes)), sizes)
     whole = Split.whole(InMemory(np.zeros((len(labels), 2, 1), np.uint8)), labels)
-    data = splits.finish(Source("toy", "", tuple("abcdef"), whole), DataConfig())
+    data = fitting.dataset(Source("toy", "", tuple("abcdef"), whole), DataConfig())
     together = np.concatenate([data.train.index, data.validation.index, data.test.index])
     assert sorted(together) == list(range(len(labels)))
     counts = np.bincount(data.test.labels, minlength=len(sizes))

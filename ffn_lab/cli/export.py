@@ -1,0 +1,22 @@
+"""Write a run as a TensorFlow SavedModel, which takes raw inputs and needs no FFN Lab.
+
+python run.py export runs/NAME
+python run.py export runs/NAME --output=served/1
+"""
+
+from types import SimpleNamespace
+
+from ffn_lab import api
+from ffn_lab.records import Record
+
+ARGUMENT = "RUN"
+FLAGS = ("output", "plugin", "offline")
+
+
+def run(options: SimpleNamespace) -> Record:
+    result = api.export(
+        options.argument, output=options.output, plugins=options.plugin, offline=options.offline
+    )
+    print(f"SavedModel: {result['output']}; its inputs and classes are in interface.json there.")
+    print(f"In Python: model = tf.saved_model.load({result['output']!r}); model.predict(inputs)")
+    return result

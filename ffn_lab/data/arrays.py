@@ -1,0 +1,170 @@
+"""A .npz file of vectors, signals or images."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from ffn_lab import kinds
+from ffn_lab.config import DataConfig
+from ffn_lab.data import targets
+from ffn_lab.data.rows import InMemory, Source, Split
+from ffn_lab.errors import InputError, first_line
+from ffn_lab.spec import DataSpec, dimensions
+
+MAX_BYTES = 8 * 2**30
+_MOST_NUMBERED_CLASSES = 1000
+_NAME = re.compile(r"([xy])(?:_(train|val|valid|validation|test))?")
+
+
+class _Archive:
+    """Every array is checked by its header before any is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.headers = path, kinds.headers(path)
+        self.names: dict[tuple[str, str], str] = {}  # (x or y, split) → the name in the file.
+        for name in self.headers:
+            if match := _NAME.fullmatch(name.lower()):
+                split = (match[2] or "train").replace("validation", "val").replace("valid", "val")
+                place = match[1], "validation" if split == "val" else split
+                if self.names.setdefault(place, name) != name:
+                    raise InputError(f"{path} has both {self.names[place]} and {name}. Keep one.")
+        size = sum(math.prod(h.shape) * max(h.dtype.itemsize, 1) for h in self.headers.values())
+        limit = min(MAX_BYTES, psutil.virtual_memory().total // 3)
+        if size > limit:
+            raise InputError(
+                f"{path} unpacks to {size / 2**30:,.1f} GiB. The limit is {MAX_BYTES // 2**30} "
+                "GiB, or a third of the memory. Folders of images can be larger."
+            )
+
+    def read(self, name: str) -> np.ndarray:
+        header = self.headers[name]
+        if header.dtype.hasobject:
+            raise InputError(
+                f"{name} in {self.path} is pickled, and unpickling can run code. Save it as "
+                "numbers or as text, in rows of one length."
+            )
+        if not header.shape or 0 in header.shape:
+            raise InputError(f"{name} in {self.path} is empty.")
+        try:
+            content = np.load(self.path, allow_pickle=False)
+            if isinstance(content, np.ndarray):
+                return content
+            with content:
+                return np.asarray(content[name])
+        except Exception as error:  # NumPy, zipfile and zlib raise many kinds.
+            raise InputError(f"{name} in {self.path} is damaged: {first_line(error)}.") from None
+
+    def inputs(self, name: str, known: DataSpec | None) -> np.ndarray:
+        x, where = self.read(name), f"{name} in {self.path}"
+        if x.dtype.kind not in "biuf" or x.ndim > 4:
+            raise InputError(
+                f"{where} holds {x.dtype} in {x.ndim} axes. It should hold numbers: one vector, "
+                "signal or image a row."
+            )
+        shape, channels_first = kinds.example_shape(self.headers[name])
+        if known and known.input_shape in (x.shape[1:], (*x.shape[1:], 1)):
+            shape, channels_first = known.input_shape, False
+        if known and shape != known.input_shape:
+            raise InputError(
+                f"The model takes {dimensions(known.input_shape)} inputs, and {where} has rows of "
+                f"{dimensions(shape)}."
+            )
+        x = (np.moveaxis(x, 1, -1) if channels_first else x).reshape(len(x), *shape)
+        if x.dtype != np.uint8:
+            with np.errstate(over="ignore"):
+                x = _finite(x.astype(np.float32, copy=False), where)
+        if known and known.input_dtype == "uint8" and x.dtype != np.uint8:
+            if x.min() < 0 or x.max() > 255 or (x % 1).any():
+                raise InputError(f"The model takes whole numbers from 0 to 255, unlike {where}.")
+            return x.astype(np.uint8)
+        return x.astype(known.input_dtype, copy=False) if known else x
+
+    def targets(self, name: str) -> np.ndarray:
+        y, where = self.read(name), f"{name} in {self.path}"
+        if y.ndim == 2 and y.shape[1] == 1:
+            y = y[:, 0]
+        if y.ndim == 2 and y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all():
+            y = y.argmax(1) if (y.sum(1) == 1).all() else y
+        if y.ndim != 1 or y.dtype.kind not in "biufUS":
+            raise InputError(
+                f"{where} holds {dimensions(y.shape)} of {y.dtype}. It should hold one class or "
+                "one number a row, or one-hot rows."
+            )
+        if y.dtype.kind == "S":
+            return np.char.decode(y, errors="replace")
+        return y if y.dtype.kind == "U" else _finite(y.astype(np.float64), where)
+
+
+def load(path: Path, config: DataConfig, known: DataSpec | None) -> Source:
+    archive = _Archive(path)
+    splits = [s for s in ("train", "validation", "test") if {("x", s), ("y", s)} & {*archive.names}]
+    is_paired = all((part, split) in archive.names for part in "xy" for split in splits)
+    if not (splits and is_paired and (known or "train" in splits)):
+        raise InputError(
+            f"{path} holds {', '.join(archive.headers) or 'no array'}. It needs x and y; or "
+            "x_train and y_train, with x_test and y_test, and x_val and y_val, if you have them."
+        )
+    names = [(archive.names["x", split], archive.names["y", split]) for split in splits]
+    xs, ys = [archive.inputs(x, known) for x, _ in names], [archive.targets(y) for _, y in names]
+    for (x_name, y_name), x, y in zip(names, xs, ys, strict=True):
+        if len(x) != len(y):
+            raise InputError(f"In {path}, {x_name} has {len(x):,} rows and {y_name} {len(y):,}.")
+        if (x.shape[1:], x.dtype, y.dtype.kind) != (xs[0].shape[1:], xs[0].dtype, ys[0].dtype.kind):
+            raise InputError(
+                f"In {path}, {x_name} or {y_name} differs from {' or '.join(names[0])} in the "
+                f"shape or type of a row: {dimensions(x.shape[1:])} of {x.dtype}, against "
+                f"{dimensions(xs[0].shape[1:])} of {xs[0].dtype}."
+            )
+    labels, classes = _labels(path, np.concatenate(ys), targets.task_of(config.task, known))
+    parts = np.split(labels, np.cumsum([len(y) for y in ys])[:-1])
+    found = [Split.whole(InMemory(x), y) for x, y in zip(xs, parts, strict=True)]
+    notes = []
+    if unused := [name for name in archive.headers if name not in archive.names.values()]:
+        notes.append(f"Not read: {', '.join(unused)}.")
+    if (stored := archive.headers[names[0][0]].shape[1:]) not in (xs[0].shape[1:], ()):
+        notes.append(f"Rows of {dimensions(stored)} are read as {dimensions(xs[0].shape[1:])}.")
+    # New data for a trained model may have no training split. Its first split stands in.
+    others = dict(zip(splits[1:], found[1:], strict=True))
+    return Source(
+        path.name,
+        str(path),
+        classes,
+        found[0],
+        others.get("validation"),
+        others.get("test"),
+        notes=tuple(notes),
+    )
+
+
+def inputs_for(path: Path, known: DataSpec) -> tuple[str, np.ndarray]:
+    """The array to predict from, and its name: x, else x_test, else the only one."""
+    archive = _Archive(path)
+    for name in archive.names.get(("x", "test")), archive.names.get(("x", "train")):
+        if name:
+            return name, archive.inputs(name, known)
+    if len(archive.headers) != 1:
+        raise InputError(f"{path} has no array x or x_test. It has: {', '.join(archive.headers)}.")
+    (name,) = archive.headers
+    return name, archive.inputs(name, known)
+
+
+def _labels(path: Path, y: np.ndarray, task: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    if y.dtype.kind != "U":
+        return targets.from_numbers(y, task, min(_MOST_NUMBERED_CLASSES, max(20, len(y) // 5)))
+    if task == "regression":
+        raise InputError(f"A regression needs numbers, and the targets in {path} are text.")
+    names, codes = np.unique(y, return_inverse=True)
+    return targets.from_names(names.tolist(), codes)
+
+
+def _finite(values: np.ndarray, where: str) -> np.ndarray:
+    is_sound = (np.abs(values) <= 1e30).reshape(len(values), -1).all(1)
+    if not is_sound.all():
+        raise InputError(
+            f"Row {is_sound.argmin()} of {where}, counted from 0, has a value that is infinite, "
+            "NaN or past 1e30. Mend or remove it."
+        )
+    return values

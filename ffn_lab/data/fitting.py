@@ -1,0 +1,97 @@
+"""From a source to a data set: its splits, in the terms that the training split sets."""
+
+import hashlib
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ffn_lab.config import DataConfig
+from ffn_lab.data import splits, targets
+from ffn_lab.data.rows import Dataset, InMemory, Source, Split
+from ffn_lab.errors import InputError
+from ffn_lab.spec import DataSpec, dimensions
+
+UNBALANCED = 1.5  # The commonest class over the rarest.
+_STATISTICS_VALUES = 2**22
+
+
+def dataset(source: Source, config: DataConfig, known: DataSpec | None = None) -> Dataset:
+    """With `known`, the examples are put as that trained model takes them."""
+    targets.check(source.name, source.train.labels, source.classes)
+    parts = splits.three(source, config)
+    own = _fitted(source, parts[0], config)
+    train, validation, test = _in_terms_of(known or own, source, parts)
+    if config.label_noise:
+        train = _relabel(train, config.label_noise, (known or own).outputs)
+    cautions = (*source.cautions, *targets.doubts(source.train.labels, source.classes))
+    if source.features and not known:
+        cautions += tuple(source.features.suspects(train.index, train.labels))
+    counts = np.bincount(train.labels) if source.classes else np.zeros(0, int)
+    spec = own.model_copy(update={"fingerprint": _fingerprint(train)})
+    about = source.notes, cautions, source.features
+    return Dataset(spec, source.origin, train, validation, test, len(train), counts, *about)
+
+
+def as_taken(split: Split, source: Source, known: DataSpec) -> Split:
+    """One of a source's own splits, as a trained model takes it."""
+    return _in_terms_of(known, source, (split,))[0]
+
+
+def _fitted(source: Source, train: Split, config: DataConfig) -> DataSpec:
+    facts: dict[str, Any] = {"name": source.name, "classes": source.classes}
+    if source.classes:
+        counts = np.bincount(source.train.labels)
+        facts["unbalanced"] = bool(counts.max() >= UNBALANCED * counts[counts > 0].min())
+    elif config.label_noise:
+        raise InputError("data.label_noise draws classes, and this is a regression. Leave it out.")
+    else:
+        facts |= {"target_mean": train.labels.mean(), "target_std": train.labels.std() or 1.0}
+    if source.features:
+        facts |= source.features.fit(train.index) | {"target": source.target}
+        return DataSpec(input_shape=(len(facts["columns"]),), input_dtype="float32", **facts)
+    examples = _examples(train)
+    channels = examples.reshape(-1, examples.shape[-1]).T
+    if not np.isfinite(channels).all():
+        raise InputError(f"{source.name} holds values that are not finite.")
+    return DataSpec(
+        input_shape=examples.shape[1:],
+        input_dtype=examples.dtype.name,
+        mean=tuple(float(values.mean(dtype=np.float64)) for values in channels),
+        std=tuple(float(v.std(dtype=np.float64)) if v.min() < v.max() else 1.0 for v in channels),
+        **facts,
+    )
+
+
+def _in_terms_of(spec: DataSpec, source: Source, parts: tuple[Split, ...]) -> list[Split]:
+    if source.features:
+        rows = InMemory(source.features.matrix(spec.columns))
+        parts = tuple(replace(part, rows=rows) for part in parts)
+    shape = parts[0].take(np.arange(1)).shape[1:]
+    if (shape, bool(source.classes)) != (spec.input_shape, bool(spec.classes)):
+        raise InputError(
+            f"The model takes {dimensions(spec.input_shape)} inputs of {len(spec.classes)} "
+            f"classes; {source.name} has {dimensions(shape)} of {len(source.classes)}."
+        )
+    if not spec.classes:
+        scaled = ((part.labels - spec.target_mean) / spec.target_std for part in parts)
+        return [replace(p, labels=y.astype(np.float32)) for p, y in zip(parts, scaled, strict=True)]
+    if source.classes == spec.classes:
+        return list(parts)
+    numbers = targets.renumbering(source.name, source.classes, spec)
+    return [replace(part, labels=numbers[part.labels]) for part in parts]
+
+
+def _examples(train: Split) -> np.ndarray:
+    subset = splits.sample(train, max(64, _STATISTICS_VALUES // train.take(np.arange(1)).size))
+    return subset.take(np.arange(len(subset)))
+
+
+def _fingerprint(train: Split) -> str:
+    return hashlib.sha256(train.labels.tobytes() + _examples(train).tobytes()).hexdigest()[:16]
+
+
+def _relabel(train: Split, share: float, classes: int) -> Split:
+    random = np.random.RandomState(1)
+    drawn = random.randint(classes, size=len(train)).astype(np.int32)
+    return replace(train, labels=np.where(random.rand(len(train)) < share, drawn, train.labels))

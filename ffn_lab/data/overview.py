@@ -1,0 +1,59 @@
+"""What was read, in words."""
+
+import textwrap
+
+from ffn_lab.data.rows import Dataset, Streamed
+from ffn_lab.spec import Column, DataSpec, dimensions
+
+_MOST_CLASSES, _MOST_COLUMNS = 12, 60
+
+
+def lines(data: Dataset) -> list[str]:
+    spec = data.spec
+    sizes, unit = (len(data.train), len(data.validation), len(data.test)), "examples"
+    kind = f"{len(spec.columns)} columns" if spec.columns else dimensions(spec.input_shape)
+    kind += f", {len(spec.classes):,} classes" if spec.classes else ", a regression"
+    if spec.tokens:
+        validation, test = (int((s.labels >= 0).sum()) for s in (data.validation, data.test))
+        sizes, unit = (int(data.counts.sum()), validation, test), "tokens"
+        kind = f"{len(spec.classes)} kinds of {spec.tokens}"
+    first = (
+        f"Data: {spec.name} ({data.origin}), {kind}; {sizes[0]:,} training, "
+        f"{sizes[1]:,} validation and {sizes[2]:,} test {unit}, "
+        + ("streamed" if isinstance(data.train.rows, Streamed) else "in memory")
+    )
+    details = [] if spec.tokens else [_target(data), *_columns(spec), *data.notes]
+    indents = {"initial_indent": "  ", "subsequent_indent": "    "}
+    return [first, *(textwrap.fill(line, 100, **indents) for line in details)]  # type: ignore[arg-type]
+
+
+def _target(data: Dataset) -> str:
+    spec = data.spec
+    if not spec.classes:
+        return (
+            f"Target: {spec.target or 'y'}, with a mean of {spec.target_mean:.5g} and a deviation "
+            f"of {spec.target_std:.5g} in training"
+        )
+    counts = [f"{name} ({n:,})" for name, n in zip(spec.classes, data.counts, strict=False)]
+    return f"Classes{f' of {spec.target}' * bool(spec.target)} in training: " + _first_of(
+        counts, _MOST_CLASSES
+    )
+
+
+def _columns(spec: DataSpec) -> list[str]:
+    titles = {"number": "Numbers", "date": "Dates", "category": "Categories"}
+    return [
+        f"{title}: {_first_of(own, _MOST_COLUMNS)}"
+        for kind, title in titles.items()
+        if (own := [_column(column) for column in spec.columns if column.kind == kind])
+    ]
+
+
+def _column(column: Column) -> str:
+    facts = [f"{len(set(column.levels) - {''}):,} levels"] * (column.kind == "category")
+    facts += ["some missing"] * column.has_missing
+    return f"{column.name} ({', '.join(facts)})" if facts else column.name
+
+
+def _first_of(items: list[str], count: int) -> str:
+    return ", ".join(items[:count]) + f" and {len(items) - count:,} more" * (len(items) > count)

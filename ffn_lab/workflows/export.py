@@ -1,0 +1,65 @@
+"""A trained model as a TensorFlow SavedModel, which runs without the lab."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ffn_lab.config import Config
+from ffn_lab.records import Folder, Record
+from ffn_lab.spec import DataSpec
+from ffn_lab.training import cluster
+from ffn_lab.workflows import saved
+
+_COLUMN_VALUES = {
+    "number": "a number; NaN if missing",
+    "date": "days since 1970-01-01 UTC; NaN if missing",
+    "category": "text without spaces around it, in any letter case; empty if missing",
+}
+
+
+def export(source: saved.Source, config: Config, output: Path) -> Record:
+    cluster.start(config.runtime)
+    trained = saved.load(source, config)
+    model, spec = trained.whole_model(), trained.spec
+    signature = tf.nest.map_structure(
+        lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), model.input
+    )
+
+    def answers(inputs: Any) -> dict[str, tf.Tensor]:
+        outputs = model(inputs)
+        if not spec.classes:
+            return {"value": outputs[:, 0]}
+        names = tf.gather(tf.constant(spec.classes), tf.argmax(outputs, -1))
+        return {"logits": outputs, "probabilities": tf.nn.softmax(outputs), "class": names}
+
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serve", lambda inputs: model(inputs), [signature])
+    archive.add_endpoint("predict", answers, [signature])
+    interface = _interface(spec)
+    with Folder(output).writing():
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=output.parent) as partial:
+            folder = Path(partial, "model")
+            try:
+                archive.write_out(str(folder), verbose=False)
+            except tf.errors.OpError as error:
+                raise OSError(error.message) from error
+            (folder / "interface.json").write_text(json.dumps(interface, indent=2) + "\n")
+            folder.rename(output)
+    return {"output": str(output), **interface}
+
+
+def _interface(spec: DataSpec) -> Record:
+    """What a caller has to know."""
+    inputs: list[Record] = [
+        {"name": name, "column": column.name, "kind": column.kind}
+        | {"values": _COLUMN_VALUES[column.kind]}
+        for name, column in zip(spec.input_names, spec.columns, strict=True)
+    ]
+    whole = {"name": "inputs", "shape": [None, *spec.input_shape], "dtype": spec.input_dtype}
+    return {"inputs": inputs or [whole], "target": spec.target, "classes": list(spec.classes)}

@@ -1,0 +1,42 @@
+"""Continues prompts with a language model."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+from scipy.special import softmax
+
+from ffn_lab.config import Config
+from ffn_lab.errors import InputError
+from ffn_lab.records import Record
+from ffn_lab.training import cluster
+from ffn_lab.workflows import saved
+
+
+def generate(
+    source: saved.Source, config: Config, prompts: Sequence[str], length: int, temperature: float
+) -> Record:
+    cluster.start(config.runtime)
+    trained = saved.load(source, config)
+    tokenizer, context = trained.tokenizer, config.model.context
+    assert tokenizer, "only a model of text gets here"
+    encoded = [
+        tokenizer.encode(prompt.encode(errors="surrogateescape")).tolist() for prompt in prompts
+    ]
+    if not all(encoded):
+        raise InputError("A prompt is empty. Give at least one character.")
+    last_logits = tf.function(
+        lambda ids: trained.core(ids)[0, -1], input_signature=[tf.TensorSpec((1, None), tf.int32)]
+    )
+    random, results = np.random.default_rng(config.seed), []
+    for prompt, ids in zip(prompts, encoded, strict=True):
+        for _ in range(length):
+            logits = last_logits([ids[-context:]]).numpy().astype(np.float64)
+            chosen = (
+                random.choice(len(logits), p=softmax(logits / temperature))
+                if temperature
+                else logits.argmax()
+            )
+            ids.append(int(chosen))
+        results.append({"prompt": prompt, "continuation": tokenizer.decode(ids[-length:])})
+    return {"predictions": results}
