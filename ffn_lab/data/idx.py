@@ -100,7 +100,9 @@ def load(folder: Path, stream: bool | None, readers: Readers) -> Source:
             raise InputError(f"The images in {file.path} differ in size from the training images.")
         splits[split] = Split.whole(file.rows(streaming), labels.array())
     classes = tuple(map(str, range(1 + max(split.labels.max() for split in splits.values()))))
-    return Source(folder.name, f"IDX files in {folder}", classes, **splits)
+    return Source(
+        folder.name, f"IDX files in {folder}", classes, splits["train"], test=splits.get("test")
+    )
 
 
 def _find(folder: Path) -> dict[str, dict[str, Path]]:

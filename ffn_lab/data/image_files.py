@@ -12,8 +12,8 @@ from PIL import ExifTags, Image, ImageOps
 from ffn_lab.errors import InputError, first_line
 
 MAX_PIXELS = 80_000_000
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp")
-SUFFIXES += (".avif", ".pgm", ".ppm", ".pbm")
+SUFFIXES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif")
+SUFFIXES += (".tiff", ".webp", ".avif", ".pgm", ".ppm", ".pbm")
 # By content, whatever the suffix. Some of Pillow's other formats start other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")

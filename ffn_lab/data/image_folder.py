@@ -86,7 +86,7 @@ def _split_folders(folder: Path, others: list[Path]) -> dict[str, Path]:
 
 def _labelled(folder: Path, others: list[Path]) -> dict[Path, str]:
     """Each image's class."""
-    labelled = {}
+    labelled: dict[Path, str] = {}
     for class_folder in _entries(folder, others):
         images, strays = image_files.under(class_folder)
         if not images:

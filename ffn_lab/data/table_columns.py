@@ -28,7 +28,9 @@ class Features:
         for values in self.columns:
             own, missing = values.rows[rows], values.is_missing[rows]
             # Levels that occur once share the code of unseen ones, which is so trained too.
-            counts = np.bincount(own, minlength=len(values.levels)) if values.levels else []
+            counts = (
+                np.bincount(own, minlength=len(values.levels)) if values.levels else np.zeros(0)
+            )
             levels = [level for level, n in zip(values.levels, counts, strict=True) if n > 1]
             facts = {"levels": levels, "has_missing": missing.any().item()}
             columns.append(

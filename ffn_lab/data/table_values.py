@@ -118,7 +118,7 @@ class Reader:
     def values(self, cells: Cells, kind: str | None = None) -> Values:
         """`kind` is worked out from the texts, unless it is given."""
         texts = None if kind == "category" else _Texts(cells, self._markers)
-        kind = kind or (texts and texts.kind)
+        kind = kind or (texts.kind if texts else None)
         if texts is None or kind == "category":
             if texts and texts.share_of_numbers >= _PARTLY:
                 row = int((~texts.is_number & ~texts.is_missing)[cells.codes].argmax())

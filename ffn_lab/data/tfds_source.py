@@ -54,7 +54,10 @@ def load(name: str, data_dir: str, config: DataConfig, offline: bool, readers: R
             f"{name} has no labelled split named train. It has: {', '.join(builder.info.splits)}."
         )
     classes = tuple(builder.info.features[_keys(builder)[1]].names)
-    return Source(name, f"TFDS, {builder.data_dir}", classes, **splits)
+    origin = f"TFDS, {builder.data_dir}"
+    return Source(
+        name, origin, classes, splits["train"], splits.get("validation"), splits.get("test")
+    )
 
 
 def whole_text(name: str, data_dir: str, offline: bool) -> bytes:

@@ -56,7 +56,7 @@ class Trainer:
             self._score(*batch).numpy().astype(np.float64)
             for batch in batches.evaluation_batches(split, layout)
         )
-        return scores.from_sums(self.cluster.total(sums), self._spec)
+        return scores.from_sums(self.cluster.total(np.asarray(sums)), self._spec)
 
     def _steps(
         self, batch: Batch, rates: tf.Tensor, decay: tf.Tensor, signal: tf.Tensor

@@ -85,7 +85,7 @@ def inspect(source: saved.Source, config: Config, out: Folder, split: str, offli
             raw,
             weights.first_filters(anatomy),
             weights.token_filters(anatomy),
-            data.features and data.features.texts(shown.index),
+            data.features.texts(shown.index) if data.features else None,
         )
     with out.writing():
         records.write_json(out.path / "inspect.json", result)
