@@ -1,0 +1,37 @@
+"""The machine's rate at one large float32 matrix product, by TensorFlow or by PyTorch."""
+
+import json
+import sys
+
+from rounds import Rounds
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    size = 8192 if job["gpus"] else 2048
+    if job["library"] == "torch":
+        import torch
+
+        x = torch.randn(size, size, device="cuda" if job["gpus"] else "cpu")
+
+        def product() -> float:
+            return float((x @ x)[0, 0])
+    else:
+        from ffn_lab import startup
+
+        startup.load_tensorflow()
+        import tensorflow as tf
+
+        x, compiled = tf.random.normal((size, size)), tf.function(tf.matmul, jit_compile=True)
+
+        def product() -> float:
+            return float(compiled(x, x)[0, 0])
+
+    rounds = Rounds()
+    while True:
+        product()
+        rounds.tick(2 * size**3)
+
+
+if __name__ == "__main__":
+    main()

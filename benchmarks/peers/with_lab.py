@@ -1,0 +1,36 @@
+"""The lab as a peer: its real loop, with logs and checkpoints, and without evaluation or probes."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from rounds import Rounds
+
+from ffn_lab import settings, startup
+from ffn_lab.records import RunFolder
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    endless = {"train.steps": 200_000, "train.evaluate_every": 200_000, "probes.enabled": False}
+    config = settings.resolve(job["settings"] | endless | {"train.precision": job["precision"]})
+    startup.load_tensorflow()
+    from ffn_lab.training import cluster
+    from ffn_lab.workflows import session, train
+
+    running = session.Session(cluster.start(config.runtime))
+    run = running.prepare(config)
+    rounds, done = Rounds(run.cost.params), 0
+
+    def on_progress(step: int) -> None:
+        nonlocal done
+        rounds.tick((step - done) * config.train.batch_size)
+        done = step
+
+    folder = RunFolder(Path(tempfile.mkdtemp(dir=job["folder"])))
+    train.execute(running, run, folder, resume=False, on_progress=on_progress)
+
+
+if __name__ == "__main__":
+    main()
