@@ -2,13 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-gpu lint
+.PHONY: run test test-slow test-gpu lint benchmark race
 
 run: .venv/requirements.txt
 	$(BIN)/python run.py $(ARGS)
 
 test: .venv/requirements.txt
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-slow: .venv/requirements.txt .venv/peers/ready
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -16,6 +16,12 @@ test-slow: .venv/requirements.txt .venv/peers/ready
 test-gpu: .venv/requirements.txt
 	$(BIN)/python -m pip install -r requirements.txt "tensorflow[and-cuda]"
 	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
+
+benchmark: .venv/requirements.txt .venv/peers/ready
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+race: .venv/requirements.txt .venv/peers/ready
+	$(BIN)/python benchmarks/race.py $(ARGS)
 
 lint: .venv/requirements.txt .venv/requirements-dev.txt
 	$(BIN)/ruff check .
@@ -28,7 +34,7 @@ lint: .venv/requirements.txt .venv/requirements-dev.txt
 	$(BIN)/python -m pip install -r $<
 	cp $< $@
 
-# PyTorch, transformers and timm, to compare imports with. They stay out of the lab's environment.
+# PyTorch, transformers and timm, to compare imports and speed with. They stay out of the lab's environment.
 .venv/peers/ready: tests/pretrained/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/peers
 	.venv/peers/bin/python -m pip install -r $<

@@ -60,16 +60,12 @@ def plans(case: str, job: Job) -> Iterator[Plan]:
     info = Path("/proc/cpuinfo")
     has_bfloat16 = job["gpus"] or (info.exists() and "bf16" in info.read_text())
     precisions = {"": "float32"} | ({", bfloat16": "bfloat16"} if has_bfloat16 else {})
-    # Both compilers start with an empty cache. A later peer of the same model finds it filled.
-    caches = {
-        name: f"{job['folder']}/{name}" for name in ("XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR")
-    }
+    # PyTorch's compiler starts with an empty cache. A later peer of one model finds it filled.
+    caches = {"TORCHINDUCTOR_CACHE_DIR": f"{job['folder']}/inductor"}
     is_reference = case == "reference"
-    yield LAB, "with_lab.py", {"precision": "float32"}, caches
-    if is_reference:
-        yield f"{LAB}, started again", "with_lab.py", {"precision": "float32"}, caches
-    if has_bfloat16:
-        yield f"{LAB}, bfloat16", "with_lab.py", {"precision": "bfloat16"}, caches
+    yield LAB, "with_lab.py", {"precision": "float32"}, {}
+    if has_bfloat16 and case in ("reference", "large"):
+        yield f"{LAB}, bfloat16", "with_lab.py", {"precision": "bfloat16"}, {}
     yield "Keras fit", "with_fit.py", {"xla": False}, {}
     yield "Keras fit, XLA", "with_fit.py", {"xla": True}, {}
     for suffix, precision in precisions.items():
@@ -78,8 +74,9 @@ def plans(case: str, job: Job) -> Iterator[Plan]:
             yield f"PyTorch {mode}{suffix}", "with_torch.py", own, caches | TUNED
             if is_reference:
                 yield f"PyTorch {mode}{suffix}, default allocator", "with_torch.py", own, caches
-    yield "products, TensorFlow", "products.py", {"library": "tensorflow"}, {}
-    yield "products, PyTorch", "products.py", {"library": "torch"}, TUNED
+    if case in ("reference", "large"):
+        yield "products, TensorFlow", "products.py", {"library": "tensorflow"}, {}
+        yield "products, PyTorch", "products.py", {"library": "torch"}, TUNED
 
 
 class Peer:

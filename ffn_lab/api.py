@@ -48,8 +48,9 @@ def train(
     plugins: Sequence[PathLike] = (),
     resume: bool = False,
     offline: bool = False,
+    profile: bool = False,
 ) -> Record:
-    """Train one model, and return its summary."""
+    """Train one model, and return its summary. `profile` traces a few steps for TensorBoard."""
     given = requests.gather(model, config, settings)
     is_chief = startup.place_in_job()[0] == 0
     if resume:
@@ -66,7 +67,7 @@ def train(
         # The chief may have filled the folder by the time that another worker looks.
         folder = RunFolder.new(workdir if is_chief else None, chosen.model.name)
     result: Record = _load("workflows.train", plugins).train(
-        chosen, folder, resume=resume, offline=offline
+        chosen, folder, resume=resume, offline=offline, profile=profile
     )
     return result
 

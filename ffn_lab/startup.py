@@ -38,6 +38,8 @@ def load_tensorflow() -> None:
     # The default allocator returns XLA's large buffers to the system after every step, and the
     # page faults then cost more than the arithmetic.
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if "tensorflow" in sys.modules or flag_in_environment("FFN_LAB_VERBOSE"):
         importlib.import_module("tensorflow")

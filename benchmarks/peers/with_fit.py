@@ -40,7 +40,7 @@ def main() -> None:
     if job["xla"] and not model.jit_compile:
         sys.exit("Keras turns XLA off")
     rounds, size = Rounds(model.count_params()), config.train.batch_size
-    tick = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: rounds.tick(size))
+    tick = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: rounds.tick(size))
     whole = len(x) - len(x) % size  # A smaller last batch would be compiled during a round.
     model.fit(x[:whole], y[:whole], size, epochs=10**6, verbose=0, callbacks=[tick])
 

@@ -52,6 +52,7 @@ FLAGS = {
     ),
     "workdir": Flag("DIR", "where to write (default: a new folder under runs/)"),
     "resume": _switch("go on with what --workdir holds"),
+    "profile": _switch("trace a few steps, for TensorBoard's Profile tab"),
     "seed": Flag("N", "the seed of the weights, the batches and dropout (default: 0)", "seed"),
     "epochs": Flag("N", "passes over the training split", "train.epochs"),
     "steps": Flag("N", "optimizer steps, in place of --epochs", "train.steps"),

@@ -5,6 +5,7 @@ python run.py --model=residual --set model.depth=8 --epochs=2
 python run.py --resume --workdir=runs/NAME
 """
 
+import importlib.util
 import shlex
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ FLAGS = (
     "resume",
     "device",
     "replicas",
+    "profile",
 )
 
 
@@ -35,6 +37,7 @@ def run(options: SimpleNamespace) -> Record:
         plugins=options.plugin,
         resume=options.resume,
         offline=options.offline,
+        profile=options.profile,
     )
     if "diagnosis" in summary:
         print(summary["diagnosis"])
@@ -47,4 +50,6 @@ def run(options: SimpleNamespace) -> Record:
         print(f"Folder: {summary['workdir']}")
         if summary["params"] is not None:  # Trees have no curves.
             print(f"Curves: tensorboard --logdir {shlex.quote(summary['workdir'])}")
+            if options.profile and not importlib.util.find_spec("xprof"):
+                print('Its Profile tab needs xprof: pip install ".[profile]"')
     return summary

@@ -17,8 +17,9 @@ def divisors(size: int) -> list[int]:
 
 
 def fitting_patch(sizes: Sequence[int], count: int = 16) -> tuple[int, ...]:
-    """For each axis the divisor that gives about `count` tokens, or 16 pixels if that is less."""
-    wanted = [sizes[0] / count] if len(sizes) == 1 else [min(n / count**0.5, 16) for n in sizes]
+    """For each axis the divisor that gives about `count` tokens; of an image, 2 to 16 pixels."""
+    sides = [min(max(n / count**0.5, 2), 16) for n in sizes]
+    wanted = [sizes[0] / count] if len(sizes) == 1 else sides
     return tuple(
         min(divisors(size), key=lambda divisor: abs(math.log(divisor / aim)))
         for size, aim in zip(sizes, wanted, strict=True)

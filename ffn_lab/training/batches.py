@@ -11,10 +11,12 @@ import numpy as np
 from ffn_lab.config import Config
 from ffn_lab.data.augment import Augmentation
 from ffn_lab.data.rows import Split
+from ffn_lab.layers import registry
 from ffn_lab.training import optimizers
 from ffn_lab.training.cluster import Cluster
 
 _ORDER, _AUGMENT, _DROPOUT = range(3)  # Independent streams of one seed.
+_LEAST_TO_HALVE = 128
 
 
 class Batch(NamedTuple):
@@ -57,9 +59,21 @@ class Layout:
         return np.arange(math.prod(shape)).reshape(shape)[self.cluster.local_replicas]
 
 
+def lanes(config: Config, cluster: Cluster) -> int:
+    """How many parts of a batch one replica works on side by side.
+
+    XLA divides a small model's products badly over a CPU's threads, and two half batches keep them
+    busier. A user's block may take statistics over its batch, so it always gets the whole one.
+    """
+    is_one_cpu = cluster.kind == "CPU" and cluster.replicas == 1
+    is_known = config.model.stem == "patches" and config.model.block in registry.BUILT_IN
+    return 2 if is_one_cpu and is_known and config.train.batch_size >= _LEAST_TO_HALVE else 1
+
+
 def training_layout(config: Config, cluster: Cluster) -> Layout:
     in_pairs = bool(Augmentation.of(config.data).mixup)
-    return Layout(config.train.examples_per_step, cluster, config.train.accumulate, 1 + in_pairs)
+    micro_batches = config.train.accumulate * lanes(config, cluster)
+    return Layout(config.train.examples_per_step, cluster, micro_batches, 1 + in_pairs)
 
 
 def positions(seed: int, steps: range, batch_size: int, examples: int) -> np.ndarray:

@@ -1,13 +1,15 @@
 """The outer loop: train, log, validate, save, until the last step or a reason to stop."""
 
 import bisect
+import contextlib
 import math
 import signal
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+import tensorflow as tf
 
 from ffn_lab.config import Config
 from ffn_lab.console import Bar, duration
@@ -27,6 +29,7 @@ from ffn_lab.training.trainer import StepLog, Trainer
 # A mean loss this many times the first one has exploded, even though it is finite.
 EXPLOSION = 100
 _MAX_STEPS_A_CALL = 50
+_CALLS_TO_TRACE_AMONG = 4  # The first may be a single step, for the probes.
 _MAX_VALUES_A_CALL = 2**23
 _FLOPS_A_CALL = {"CPU": 1e10, "GPU": 1e12}
 
@@ -86,7 +89,7 @@ class Loop:
         examples = self.position.step * self.config.train.examples_per_step
         return examples / self.position.training_seconds if examples else 0.0
 
-    def run(self, stop: StopRequest) -> None:
+    def run(self, stop: StopRequest, *, profile: bool = False) -> None:
         train, position, cluster = self.config.train, self.position, self.trainer.cluster
         if self._logs and position.step == 0:
             self._logs.describe(self.config, self.cost)
@@ -95,14 +98,16 @@ class Loop:
         probed = probe_steps(self.config)
         calls = plan_calls(position.step, self._steps, longest, intervals, probed)
         feed = batches.training_batches(self.data.train, self.config, cluster, calls)
+        traced = max(calls[:_CALLS_TO_TRACE_AMONG], key=len, default=None) if profile else None
         with Bar(self._steps) as bar:
             for steps in calls:
                 monitor = self.monitor if steps.stop in probed else None
                 before = self.trainer.state.weights() if monitor else None
-                started = time.monotonic()
-                batch, rates = next(feed)
-                log = self.trainer.train(batch, rates, train.weight_decay, stop.signal_number)
-                seconds = time.monotonic() - started
+                with self._tracing(steps) if steps == traced else contextlib.nullcontext():
+                    started = time.monotonic()
+                    batch, rates = next(feed)
+                    log = self.trainer.train(batch, rates, train.weight_decay, stop.signal_number)
+                    seconds = time.monotonic() - started
                 position.training_seconds += seconds
                 self._record(steps, log, float(rates[-1]), seconds)
                 if monitor:
@@ -129,6 +134,15 @@ class Loop:
         self.position.seconds += now - self._clock
         self._clock = now
         return self.position.seconds
+
+    @contextlib.contextmanager
+    def _tracing(self, steps: range) -> Iterator[None]:
+        profiler = tf.profiler.experimental
+        with (
+            profiler.Profile(str(self.folder.tensorboard / "train")),
+            profiler.Trace("train", step_num=steps.start, _r=1),
+        ):
+            yield
 
     def _due(self, every: int) -> bool:
         return self.position.step % every == 0 or self.position.step == self._steps

@@ -34,6 +34,7 @@ class Trainer:
         self.cluster = cluster
         self._spec = spec
         self._batch_size = config.train.batch_size
+        self._lanes = batches.lanes(config, cluster)
         core = builder.build_core(config.model, spec, precision=config.train.precision)
         self.state = State(core, config.train.optimizer, cluster)
         self._step = Step(core, self.state.stacks, config, spec)
@@ -80,7 +81,9 @@ class Trainer:
         buffers = values.buffers
         sums: Tensors = []
         for index in range(batch.inputs.shape[0]):
-            with tf.control_dependencies(sums):  # One micro-batch in memory at a time.
+            if index % self._lanes == 0:
+                earlier = sums
+            with tf.control_dependencies(earlier):  # One batch in memory at a time.
                 micro_batch = Batch(*(array[index] for array in batch))
             gradients, buffers, metrics = self._step.backward(
                 values.weights, buffers, values.counters, micro_batch

@@ -28,13 +28,15 @@ from ffn_lab.workflows.session import Prepared, Session
 _TRAINING_EXAMPLES_SCORED = 5000
 
 
-def train(config: Config, folder: RunFolder, *, resume: bool, offline: bool) -> Record:
+def train(
+    config: Config, folder: RunFolder, *, resume: bool, offline: bool, profile: bool
+) -> Record:
     session = Session(start(config.runtime), offline)
     say(f"Devices: {session.cluster}")
     with session.cluster.explaining_failures():
         run = session.prepare(config)
         _introduce(run)
-        return execute(session, run, folder, resume=resume)
+        return execute(session, run, folder, resume=resume, profile=profile)
 
 
 def execute(
@@ -43,6 +45,7 @@ def execute(
     folder: RunFolder,
     *,
     resume: bool,
+    profile: bool = False,
     on_progress: Callable[[int], None] | None = None,
 ) -> Record:
     """Train and return the summary. The chief alone writes, once the step has compiled."""
@@ -71,7 +74,7 @@ def execute(
             folder.rewind(loop.position.log_sizes)
         setup_seconds = time.monotonic() - started
         try:
-            loop.run(stop)
+            loop.run(stop, profile=profile and cluster.is_chief)
         except (DivergedError, InterruptError) as error:
             status = "diverged" if isinstance(error, DivergedError) else "interrupted"
             _conclude(loop, {"status": status, "message": str(error)})

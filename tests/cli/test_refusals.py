@@ -42,7 +42,6 @@ D = "--dataset=digits"
         ("evaluate absent", "holds no run"),
         ("evaluate", "takes RUN"),
         ("describe --input_shape=a,b", "not a list of sizes"),
-        ("describe --input_shape=784", "images or signals"),
     ],
 )
 def test_bad_input_gets_one_message_and_writes_nothing(

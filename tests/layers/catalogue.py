@@ -1,7 +1,7 @@
 """One of each layer, with the shape of an example that it takes. It imports Keras alone."""
 
 from ffn_lab import layers
-from ffn_lab.layers import attention, feedforward, token_mixing
+from ffn_lab.layers import attention, columns, feedforward, token_mixing
 
 TOKENS = (6, 8)
 CASES = {
@@ -26,5 +26,7 @@ CASES = {
     "attention": (lambda: attention.SelfAttention(2, causal=True), TOKENS),
     "mixer": (lambda: layers.MixerBlock(5, residual={"dropout": 0.1}), TOKENS),
     "patches": (lambda: layers.PatchEmbedding(5, (2, 3), overlap=1, positions=True), (4, 9, 2)),
+    "column_features": (lambda: columns.ColumnFeatures([0, 0], [True, False]), (2,)),
+    "column_tokens": (lambda: columns.ColumnTokens(5, codes=[0, 0], flagged=[True, False]), (2,)),
     "signal": (lambda: layers.PatchEmbedding(5), (32, 1)),
 }

@@ -28,7 +28,8 @@ def test_published_mixers(model, params, multiply_adds):
 def test_small_reference_models():
     assert api.describe("mlp")["params"] == 235_146
     assert api.describe("mlp", {"model.hidden": "128,64"})["params"] == 109_386
-    mixer = api.describe("mixer", {"model.patch_overlap": 0})
+    reference = {"patch": 7, "patch_overlap": 0, "width": 64, "token_hidden": 64, "depth": 4}
+    mixer = api.describe("mixer", {"model": reference | {"positions": False}})
     assert (mixer["params"], mixer["flops_per_example"]) == (145_866, 2 * 2_672_256)
 
 

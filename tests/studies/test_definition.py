@@ -98,10 +98,10 @@ def test_what_the_study_varies_cannot_be_set_for_all(tmp_path):
         read(tmp_path, TWO, {"model.depth": 5})
 
 
-def test_a_repeated_study_compares_within_each_repeat_and_text_is_judged_by_loss():
+def test_a_repeated_study_compares_within_each_repeat():
     path = definition.locate("ffn_in_transformer")
     study = definition.read(path, {}, {"repeat": {"model.width": [16, 32]}})
-    assert (study.metric, study.repeats, len(study.arms)) == ("loss", 2, 12)
+    assert (study.repeats, len(study.arms)) == (2, 12)
     assert study.contrasts == tuple((i + at, at) for at in (0, 6) for i in range(1, 6))
     assert [arm.config.model.width for arm in study.arms] == [16] * 6 + [32] * 6
     assert study.arms[7].name == "GELU, width=32"

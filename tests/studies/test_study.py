@@ -140,6 +140,7 @@ def test_tensorboard_finds_the_hparams_and_the_spread(study):
     assert band == pytest.approx([min(last), sum(last) / 2, max(last)])
 
 
+@pytest.mark.slow
 def test_more_seeds_add_only_the_new_trials(study, tmp_path):
     folder = shutil.copytree(study[0], tmp_path / "copy")
     before = snapshot(folder / "trials")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ffn_lab import layers
+from ffn_lab import layers, settings
 from ffn_lab.config import RuntimeConfig
 from ffn_lab.data.rows import Split
 from ffn_lab.errors import RunError
@@ -33,6 +33,16 @@ def test_replicas_and_accumulation_match_one_large_batch(optimizer):
     np.testing.assert_allclose(log.loss, expected.loss, rtol=1e-5)
     np.testing.assert_allclose(log.accuracy, expected.accuracy, atol=1e-6)
     assert all((values == values[0]).all() for values in copies(trainer))
+
+
+def test_a_batch_halved_over_a_cpus_threads_matches_two_replicas_and_whole_batches():
+    mixer = AUGMENTED | {"model.name": "mixer", "train.batch_size": 130}
+    trainer, run, _ = ready(mixer)
+    assert feed(trainer, run, range(1))[0].weights.sum((0, 1, 3)).tolist() == [66, 64]
+    loss = take_steps(trainer, run, 20).loss
+    np.testing.assert_allclose(loss, take_steps(*ready(mixer, 2)[:2], 20).loss, rtol=1e-5)
+    own_block = settings.replace(run.config, {"model.block": "recorder"})
+    assert batches.lanes(own_block, trainer.cluster) == 1
 
 
 def test_seven_examples_give_one_loss_on_one_two_or_eight_replicas():

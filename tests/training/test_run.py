@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from ffn_lab import api, cli
 from ffn_lab.errors import InputError
 from ffn_lab.records import RunFolder
-from tests.support import TINY, as_flags, events, metrics
+from tests.support import TINY, as_flags, events, last_weights, metrics
 
 
 def test_the_summary_reports_the_best_validation_step(finished_run):
@@ -80,3 +80,12 @@ def test_permuted_pixels_are_part_of_the_saved_model(tmp_path, digits):
         .ravel()
     )
     assert len(set(moved)) == 64 and (np.diff(moved) < 0).any()
+
+
+def test_profile_traces_the_compiled_step_and_changes_no_weight(tmp_path):
+    for name in ("plain", "traced"):
+        api.train(None, TINY, workdir=tmp_path / name, profile=name == "traced")
+    (trace,) = tmp_path.glob("*/tensorboard/train/plugins/profile/*/*.xplane.pb")
+    assert "traced" in trace.parts
+    assert b"backward" in trace.read_bytes()
+    assert last_weights(tmp_path / "plain") == last_weights(tmp_path / "traced")

@@ -1,0 +1,57 @@
+"""A plain PyTorch script: AdamW, with the lab's model, schedule and regularisation."""
+
+import json
+import math
+import sys
+
+import numpy as np
+import torch
+from torch_models import Stack
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    config, device = job["config"], "cuda" if job["gpus"] else "cpu"
+    torch.manual_seed(0)
+    with np.load(job["data"]) as arrays:
+        data = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    mean, std = job["spec"]["mean"][0], job["spec"]["std"][0]
+    splits = ("train", "val", "test")
+    x = {s: (data[f"x_{s}"].float().permute(0, 3, 1, 2) - mean) / std for s in splits}
+    y = {s: data[f"y_{s}"].long() for s in splits}
+    model = Stack(config, x["train"].shape[-1], 1, len(job["spec"]["classes"])).to(device)
+    size, count = config["train.batch_size"], len(y["train"])
+    steps = math.ceil(job["epochs"] * count / size)
+    warmup = round(config["train.warmup"] * steps)
+    groups = [
+        {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": decay}
+        for decays, decay in ((True, config["train.weight_decay"]), (False, 0.0))
+    ]
+    optimizer = torch.optim.AdamW(groups, job["rate"])
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warmup, (steps - step) / (steps - warmup))
+    )
+    order = torch.cat([torch.randperm(count) for _ in range(math.ceil(job["epochs"]) + 1)])
+    for rows in order[: steps * size].view(steps, size):
+        loss = torch.nn.functional.cross_entropy(
+            model(x["train"][rows]),
+            y["train"][rows],
+            label_smoothing=config["train.label_smoothing"],
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), config["train.clip_norm"])
+        optimizer.step()
+        schedule.step()
+
+    def score(split: str) -> dict[str, float]:
+        with torch.no_grad():
+            guesses = torch.cat([model(batch).argmax(1) for batch in x[split].split(size)])
+        return {"accuracy": float((guesses == y[split]).double().mean())}
+
+    params = sum(weight.numel() for weight in model.parameters())
+    print(json.dumps({"params": params, "validation": score("val"), "test": score("test")}))
+
+
+if __name__ == "__main__":
+    main()
