@@ -1,12 +1,15 @@
-# A small MLP-Mixer. On 28×28 images its patches are 11×11, at a stride of 7.
+# A small MLP-Mixer. On 28×28 images it has 49 patches of 6×6, at a stride of 4.
 model:
   stem: patches
-  patch_overlap: 2
-  width: 64
-  depth: 4
+  patch_count: 49
+  patch_overlap: 1
+  positions: true
+  width: 48
+  depth: 2
   token_mixing: mlp
   token_hidden: 64
   zero_head: true
 train:
-  learning_rate: 5.0e-3
+  epochs: 12
+  learning_rate: 7.0e-3
   weight_decay: 0.3

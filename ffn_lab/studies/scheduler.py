@@ -106,7 +106,8 @@ class Scheduler:
         self._done, self._work_done = self._done + 1, self._work_done + trial.arm.trial_seconds
         ended = next(t for t in (*trials.searched, *trials.seeds) if t.folder == trial.folder)
         value = ended.value(self._plan.tuning_split, self._plan.metric)
-        say(f"{label}: " + (ended.status if value is None else f"{self._plan.metric} {value:.4f}"))
+        measure = f"{self._plan.tuning_split} {self._plan.metric}"
+        say(f"{label}: " + (ended.status if value is None else f"{measure} {value:.4f}"))
 
     def _show(self, bar: Bar) -> None:
         begun = sum(
