@@ -16,6 +16,6 @@ data:
   flip: true
   erase: 0.25
 train:
-  epochs: 75
+  epochs: 70
   learning_rate: 4.0e-3
   weight_decay: 0.1

@@ -61,7 +61,11 @@ FLAGS = {
     ),
     "device": Flag("auto|cpu|gpu", "auto takes every GPU, or else the CPU", "runtime.device"),
     "replicas": Flag("N", "N GPUs, or N logical CPU devices, on each machine", "runtime.replicas"),
-    "precision": Flag("auto|float32|bfloat16|float16", "auto is float32", "train.precision"),
+    "precision": Flag(
+        "auto|float32|bfloat16|float16",
+        "auto is float32, the fastest on the devices measured",
+        "train.precision",
+    ),
     "models": Flag("A,B,...", "the models to compare (default: plain,residual,mixer)"),
     "seeds": Flag("N", "seeds an arm (default: 5, or 1 a fold)", define=absl.DEFINE_integer),
     "folds": Flag(

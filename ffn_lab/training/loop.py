@@ -214,7 +214,7 @@ class Loop:
 
     def _figures(self, log: StepLog) -> str:
         step, spec, loss = self.position.step, self.data.spec, float(log.loss.mean())
-        left = (self._steps - step) * self.tick() / step
+        left = (self._steps - step) * self.position.training_seconds / step
         fit = f"acc {log.accuracy.mean():.1%}" if spec.classes else f"rmse {rmse(loss, spec):.4g}"
         if best := self.position.best:
             fit += (

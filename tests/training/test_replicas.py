@@ -89,7 +89,9 @@ def test_each_replica_and_each_step_draws_its_own_dropout_mask():
     assert trainer.state.weights()[-1] == 2
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
+@pytest.mark.parametrize(
+    "optimizer", ["muon", *(pytest.param(o, marks=pytest.mark.slow) for o in ("adamw", "sgd"))]
+)
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_follows_float32_on_replicas_with_accumulation(precision, optimizer):
     shared = {"train.optimizer": optimizer, "train.learning_rate": 0.02}
