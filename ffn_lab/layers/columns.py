@@ -87,9 +87,10 @@ class ColumnTokens(ColumnFeatures):
         self.bias = self.add_weight((len(self.codes), self.width), normal(0, 0.3), name="bias")
 
     def call(self, x: Tensor) -> Tensor:
-        terms = ops.swapaxes(super().call(x)[:, :, None] * self.kernel, 0, 1)
+        kernel, bias = (ops.cast(weight, self.compute_dtype) for weight in (self.kernel, self.bias))
+        terms = ops.swapaxes(super().call(x)[:, :, None] * kernel, 0, 1)
         sums = ops.segment_sum(terms, np.array(self._owners, "int32"), len(self.codes))
-        return ops.swapaxes(sums, 0, 1) + self.bias
+        return ops.swapaxes(sums, 0, 1) + bias
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape, self.width)

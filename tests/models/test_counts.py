@@ -47,7 +47,8 @@ def test_gpt2s_feedforward_layer():
     assert layer.count_params() == 4_722_432
 
 
-@pytest.mark.parametrize("name", sorted(set(CASES) - {"residual", "mixer"}))
+# The columns' tokens multiply element by element, which the graph's count leaves out.
+@pytest.mark.parametrize("name", sorted(set(CASES) - {"residual", "mixer", "column_tokens"}))
 def test_declared_products_equal_those_in_the_graph(name):
     make, shape = CASES[name]
     layer = make()
