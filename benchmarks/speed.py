@@ -75,8 +75,10 @@ def plans(case: str, job: Job) -> Iterator[Plan]:
             if is_reference:
                 yield f"PyTorch {mode}{suffix}, default allocator", "with_torch.py", own, caches
     if case in ("reference", "large"):
-        yield "products, TensorFlow", "products.py", {"library": "tensorflow"}, {}
-        yield "products, PyTorch", "products.py", {"library": "torch"}, TUNED
+        for suffix, precision in precisions.items():
+            own = {"precision": precision}
+            yield f"products, XLA{suffix}", "products.py", own | {"library": "tensorflow"}, {}
+            yield f"products, PyTorch{suffix}", "products.py", own | {"library": "torch"}, TUNED
 
 
 class Peer:
@@ -154,12 +156,13 @@ def show(peers: list[Peer], job: Job) -> None:
             cells = [spread(peer.rates, ",.0f"), "" if peer is lab else spread(ratios, ".2f")]
             cells += [f"{peer.first_step_seconds:.1f}", f"{peer.peak_mb:,.0f}"]
             print(f"| {peer.name} | {' | '.join(cells)} |")
-    if products:
-        best = max(products, key=lambda peer: statistics.median(peer.rates))
+    for peer in products:
+        print(f"\n{peer.name}: {spread([rate / 1e9 for rate in peer.rates], ',.0f')} GFLOP/s")
+    if in_float32 := [peer for peer in products if "bfloat16" not in peer.name]:
+        best = max(in_float32, key=lambda peer: statistics.median(peer.rates))
         work = 3 * job["flops_per_example"]  # The backward pass has two products for each one.
         shares = [work * ours / most for ours, most in zip(lab.rates, best.rates, strict=True)]
-        rate = spread([rate / 1e9 for rate in best.rates], ",.0f")
-        print(f"\nThe lab reaches {spread(shares, '.0%')} of {rate} GFLOP/s ({best.name}).")
+        print(f"\nThe lab reaches {spread(shares, '.0%')} of the best float32 rate.")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The machine's rate at one large float32 matrix product, by TensorFlow or by PyTorch."""
+"""The machine's rate at one large matrix product, by TensorFlow or by PyTorch."""
 
 import json
 import sys
@@ -13,6 +13,7 @@ def main() -> None:
         import torch
 
         x = torch.randn(size, size, device="cuda" if job["gpus"] else "cpu")
+        x = x.to(getattr(torch, job["precision"]))
 
         def product() -> float:
             return float((x @ x)[0, 0])
@@ -22,7 +23,8 @@ def main() -> None:
         startup.load_tensorflow()
         import tensorflow as tf
 
-        x, compiled = tf.random.normal((size, size)), tf.function(tf.matmul, jit_compile=True)
+        x = tf.cast(tf.random.normal((size, size)), job["precision"])
+        compiled = tf.function(tf.matmul, jit_compile=True)
 
         def product() -> float:
             return float(compiled(x, x)[0, 0])

@@ -69,10 +69,12 @@ def answer(results: Record) -> str:
             margin = change(results, results["margin"], "")
             return f"{opening} the arms are equivalent, to within {margin} {unit(results)}."
         return f"{opening} {repeats(results).replace('(s)', 's')} find no winner in any comparison."
+    if len(differences) == math.comb(len(results["arms"]), 2) > 3 and not withheld:
+        return f"{opening} {_leader_against_all(results)}."
     decided.sort(key=lambda d: -abs(d["mean"]))
     clauses = []
     for d in decided[:3]:
-        names = [f"“{name}”" if " " in name else name for name in (d["arm"], d["baseline"])]
+        names = [_quoted(d["arm"]), _quoted(d["baseline"])]
         winner, loser = names if d["verdict"] == "better" else reversed(names)
         clauses.append(
             f"{winner} beats {loser} by {change(results, abs(d['mean']), '')} {unit(results)}"
@@ -84,6 +86,32 @@ def answer(results: Record) -> str:
     }
     clauses += [f"{n} other comparison{'s' * (n > 1)} {what}" for what, n in others.items() if n]
     return f"{opening} {'; '.join(clauses)}."
+
+
+def _leader_against_all(results: Record) -> str:
+    """Among many pairs, the largest gaps are all against the worst arm, and say little."""
+    pick = max if results["metric"] == "accuracy" else min
+    leader = pick(results["arms"], key=lambda arm: arm["mean"])["name"]
+    beaten, level = [], []
+    for d in sorted(results["differences"], key=lambda d: abs(d["mean"])):
+        if leader in (d["arm"], d["baseline"]):
+            other = _quoted(d["baseline"] if d["arm"] == leader else d["arm"])
+            if d["verdict"] in ("better", "worse"):
+                beaten.append(f"{other} by {change(results, abs(d['mean']), '')}")
+            else:
+                level.append(other)
+    clauses = [f"{_quoted(leader)} has the best mean"]
+    clauses += [f"it beats {_listed(beaten, 'and')} {unit(results)}"] * bool(beaten)
+    clauses += [f"it is not shown to beat {_listed(level, 'or')}"] * bool(level)
+    return "; ".join(clauses)
+
+
+def _quoted(name: str) -> str:
+    return f"“{name}”" if " " in name else name
+
+
+def _listed(items: Sequence[str], word: str) -> str:
+    return f" {word} ".join(filter(None, (", ".join(items[:-1]), items[-1])))
 
 
 def arms_table(results: Record) -> Table:
