@@ -5,8 +5,10 @@ model:
   patch:
   - 4
   - 4
+  patch_count: 49
   patch_overlap: 0
   positions: false
+  embedding: 8
   width: 4
   depth: 1
   hidden: []
@@ -34,6 +36,17 @@ data:
   data_dir: null
   image_size: null
   stream: null
+  target: null
+  task: auto
+  ignore: []
+  categorical: []
+  missing: []
+  decimal: auto
+  day_first: null
+  group: null
+  time: null
+  folds: null
+  fold: 0
   tokens: characters
   train_examples: null
   label_noise: 0.0
