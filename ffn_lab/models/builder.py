@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,7 +37,10 @@ def build_core(
             "They only train and take part in studies."
         )
     if seed is not None:
-        keras.utils.set_random_seed(seed)
+        # Keras's initialisers draw their seeds from `random`, and a user's block may draw from
+        # anything. Seeding TensorFlow too makes it load its compiled functions anew: 2 s and 2 MB.
+        is_ours = model.block in registry.BUILT_IN
+        (random.seed if is_ours else keras.utils.set_random_seed)(seed)
     with _precision(precision), _blaming_the_block(model):
         # A text may have any length up to the context.
         shape, dtype = ((None,), "int32") if spec.tokens else (spec.input_shape, "float32")
