@@ -33,8 +33,8 @@ def change(results: Record, number: float | None, sign: str = "+") -> str:
     if number is None:
         return "n/a"
     if results["metric"] == "accuracy":
-        return f"{100 * number:{sign}.2f}"
-    return f"{number:{sign}.{_decimals(results)}f}"
+        return f"{100 * number:{sign}z.2f}"
+    return f"{number:{sign}z.{_decimals(results)}f}"
 
 
 def unit(results: Record) -> str:

@@ -161,7 +161,8 @@ def _sizes(arm: ArmPlan) -> list[str]:
     model = arm.config.model
     if model.is_trees:
         return ["n/a"] * 4
-    width = str(list(model.hidden) if model.block == "dense" else model.width)
+    widths = model.hidden if model.block == "dense" else [model.width]
+    width = ",".join(map(str, widths)) or "n/a"
     flops = "unknown" if arm.flops_per_example is None else f"{arm.flops_per_example:,}"
     return [width, f"{arm.params:,}", flops, f"{arm.config.train.steps:,}"]
 
