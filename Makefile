@@ -11,7 +11,7 @@ test: .venv/requirements.txt
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 test-slow: .venv/requirements.txt .venv/peers/ready
-	$(BIN)/python -m pytest -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 test-gpu: .venv/requirements.txt
 	$(BIN)/python -m pip install -r requirements.txt "tensorflow[and-cuda]"

@@ -9,6 +9,7 @@ import signal
 
 import pytest
 import scipy.stats
+import yaml
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from tensorboard.context import RequestContext
 from tensorboard.plugins import base_plugin
@@ -242,9 +243,14 @@ def test_each_shipped_study_runs_at_a_tiny_size(name, tmp_path):
     }
     if name == "ffn_in_transformer":
         tiny |= {"data.dataset": verses(tmp_path), "model.context": 8}
-    if name not in ("depth", "width_vs_depth"):
+    study = yaml.safe_load((settings.CONFIGS / "studies" / f"{name}.yaml").read_text())
+    if "model.depth" in study.get("grid", {}):
+        del study["grid"]["model.depth"][2:]  # Deep stacks take minutes to compile.
+        name = tmp_path / "shallow.yaml"
+        name.write_text(yaml.safe_dump(study, sort_keys=False))
+    else:
         tiny["model.depth"] = 1
-    results = api.ablate(name, tiny, seeds=1, workdir=tmp_path / "out")
+    results = api.ablate(name, tiny, seeds=1, jobs=1, workdir=tmp_path / "out")
     assert all(
         0 <= arm["mean"] <= (1 if results["metric"] == "accuracy" else 5) for arm in results["arms"]
     )
