@@ -50,6 +50,8 @@ def run(options: SimpleNamespace) -> Record:
         print(f"Folder: {summary['workdir']}")
         if summary["params"] is not None:  # Trees have no curves.
             print(f"Curves: tensorboard --logdir {shlex.quote(summary['workdir'])}")
-            if options.profile and not importlib.util.find_spec("xprof"):
-                print('Its Profile tab needs xprof: pip install ".[profile]"')
+            if options.profile:
+                print("Trace: in TensorBoard's Profile tab, choose the tool Trace Viewer.")
+                if not importlib.util.find_spec("xprof"):
+                    print('That tab needs xprof: pip install ".[profile]"')
     return summary

@@ -28,10 +28,10 @@ def write(folder: Path, results: Record) -> None:
         _bands(EventLog(folder / "arms" / name), arm, results["metric"])
         own = {key: values[index] for key, values in results["differing_settings"].items()}
         for trial in arm["trials"]:
-            hparams = {
+            hparams = {  # TensorBoard opens on the first five, in alphabetical order.
                 "arm": arm["name"],
                 "seed": trial["seed"],
-                "train.learning_rate": trial["learning_rate"],
+                "learning_rate": trial["learning_rate"],
             }
             value = np.nan if trial["value"] is None else trial["value"]
             sessions.append(

@@ -126,7 +126,7 @@ def test_tensorboard_finds_the_hparams_and_the_spread(study):
     hparams = backend.hparams_metadata(request, "")
     experiment = backend.experiment_from_metadata(request, "", True, hparams, None)
     assert len(hparams) == 1 + 6
-    assert {"arm", "model.block", "train.learning_rate"} <= {
+    assert {"arm", "model.block", "learning_rate"} <= {
         info.name for info in experiment.hparam_infos
     }
     assert ("", "validation_accuracy") in {
