@@ -13,7 +13,7 @@ def write(folder: RunFolder) -> Record:
     summary = folder.summary() or {"status": "unfinished"}
     headline = f"{config.model.name}: the run is {summary['status']}."
     if test := summary.get("test"):
-        headline = f"{config.model.name} in the test: {tables.scores(test)}."
+        headline = f"{config.model.name} on the test split: {tables.scores(test)}."
     facts = [["data set", str(config.data.dataset)]]
     facts += [
         [f"{split} split", tables.scores(s)]
