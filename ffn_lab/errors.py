@@ -45,10 +45,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Choose from {either(names)}." if 0 < len(names) <= 40 else ""
 
 
-def either(options: Iterable[object]) -> str:
+def either(options: Iterable[object], word: str = "or") -> str:
     """`a, b or c`."""
     *others, last = map(str, options)
-    return f"{', '.join(others)} or {last}" if others else last
+    return f"{', '.join(others)} {word} {last}" if others else last
 
 
 def first_line(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from ffn_lab.errors import either
 from ffn_lab.records import Record
 
 Table = tuple[list[str], list[list[str]]]
@@ -101,17 +102,15 @@ def _leader_against_all(results: Record) -> str:
             else:
                 level.append(other)
     clauses = [f"{_quoted(leader)} has the best mean"]
-    clauses += [f"it beats {_listed(beaten, 'and')} {unit(results)}"] * bool(beaten)
-    clauses += [f"it is not shown to beat {_listed(level, 'or')}"] * bool(level)
+    if beaten:
+        clauses.append(f"it beats {either(beaten, 'and')} {unit(results)}")
+    if level:
+        clauses.append(f"it is not shown to beat {either(level)}")
     return "; ".join(clauses)
 
 
 def _quoted(name: str) -> str:
     return f"“{name}”" if " " in name else name
-
-
-def _listed(items: Sequence[str], word: str) -> str:
-    return f" {word} ".join(filter(None, (", ".join(items[:-1]), items[-1])))
 
 
 def arms_table(results: Record) -> Table:
