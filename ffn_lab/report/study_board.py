@@ -27,6 +27,7 @@ def write(folder: Path, results: Record) -> None:
         name = arm["folder"]
         _bands(EventLog(folder / "arms" / name), arm, results["metric"])
         own = {key: values[index] for key, values in results["differing_settings"].items()}
+        own.pop("train.learning_rate", None)  # It has a column of its own.
         for trial in arm["trials"]:
             hparams = {  # TensorBoard opens on the first five, in alphabetical order.
                 "arm": arm["name"],
