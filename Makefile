@@ -1,10 +1,12 @@
 # Each target sets up .venv first, if it has to. Flags go in ARGS: make run ARGS=--model=residual
 PYTHON ?= python3
 BIN := .venv/bin
+# Where NVIDIA's driver is installed, the targets that train also install CUDA's libraries.
+CUDA := $(if $(shell command -v nvidia-smi),.venv/cuda)
 
 .PHONY: run test test-slow test-gpu lint benchmark race
 
-run: .venv/requirements.txt
+run: .venv/requirements.txt $(CUDA)
 	$(BIN)/python run.py $(ARGS)
 
 test: .venv/requirements.txt
@@ -13,14 +15,13 @@ test: .venv/requirements.txt
 test-slow: .venv/requirements.txt .venv/peers/ready
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
-test-gpu: .venv/requirements.txt
-	$(BIN)/python -m pip install -r requirements.txt "tensorflow[and-cuda]"
+test-gpu: .venv/cuda
 	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
 
-benchmark: .venv/requirements.txt .venv/peers/ready
+benchmark: .venv/requirements.txt $(CUDA) .venv/peers/ready
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
-race: .venv/requirements.txt .venv/peers/ready
+race: .venv/requirements.txt $(CUDA) .venv/peers/ready
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
 lint: .venv/requirements.txt .venv/requirements-dev.txt
@@ -33,6 +34,10 @@ lint: .venv/requirements.txt .venv/requirements-dev.txt
 .venv/%.txt: %.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r $<
 	cp $< $@
+
+.venv/cuda: .venv/requirements.txt
+	$(BIN)/python -m pip install -r requirements.txt "tensorflow[and-cuda]"
+	touch $@
 
 # PyTorch, transformers and timm, to compare imports and speed with. They stay out of the lab's environment.
 .venv/peers/ready: tests/pretrained/requirements.txt | $(BIN)/python

@@ -91,7 +91,8 @@ class Peer:
         began = time.perf_counter()
         self._process = subprocess.Popen(
             [python, PEERS / script, json.dumps(job | own)],
-            env=environment(more),
+            # Every peer is on the kind of device that the lab found.
+            env=environment(more | ({} if job["gpus"] else {"CUDA_VISIBLE_DEVICES": ""})),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
@@ -178,7 +179,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         cases = {name: CASES[name] for name in options.cases.split(",")}
         for case, job in shared_jobs(cases, folder).items():
-            print(f"\n## {case}: {job['params']:,} parameters\n", flush=True)
+            print(f"\n## {case}: {job['params']:,} parameters, on {job['device']}\n", flush=True)
             if 0 < job["gpus"] < job["settings"]["runtime.replicas"]:
                 print("It needs more GPUs.")
             else:

@@ -226,6 +226,7 @@ class RuntimeConfig(Section):
     device: Annotated[Literal["auto", "cpu", "gpu"], Word] = "auto"
     replicas: Annotated[Annotated[Size, Field(le=64)] | None, Number] = None
     threads: Annotated[Annotated[Size, Field(le=1024)] | None, Number] = None
+    tf32: bool = True
     worker_timeout: Annotated[Positive, Field(le=1e6)] = 300.0
 
 

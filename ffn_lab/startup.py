@@ -6,11 +6,18 @@ import os
 import sys
 import tempfile
 
+import psutil
+
 from ffn_lab.errors import InputError
 
 
 def flag_in_environment(name: str) -> bool:
     return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which a batch system limits."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def place_in_job() -> tuple[int, list[tuple[str, int]]]:
@@ -38,6 +45,11 @@ def load_tensorflow() -> None:
     # The default allocator returns XLA's large buffers to the system after every step, and the
     # page faults then cost more than the arithmetic.
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    # That allocator stops at 64 GiB by default. It reserves in doubling steps, so it needs room.
+    limit = max(2**16, 2 * psutil.virtual_memory().total // 2**20)
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(limit))
+    # Otherwise the first operation takes all the memory of every GPU.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")
     os.environ["KERAS_BACKEND"] = "tensorflow"

@@ -7,12 +7,18 @@ from hypothesis import settings
 from ffn_lab import startup
 
 os.environ.pop("TF_CONFIG", None)
+# Compiling takes most of the time of these tiny models, and optimising takes most of that.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 startup.load_tensorflow()
 
 import tensorflow as tf  # noqa: E402
 
-# Devices can be divided only before TensorFlow's first operation.
+import tests.support  # noqa: E402, F401  (it notes which GPUs the user shows)
+
+# Devices can be divided only before TensorFlow's first operation. Any GPU is hidden from this
+# process and from those that it starts, unless a test marked `gpu` passes WITH_GPUS on.
 tf.config.set_visible_devices([], "GPU")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
 )

@@ -24,6 +24,7 @@ from ffn_lab.training import batches, checkpoints, cluster
 from ffn_lab.workflows.session import Session
 
 ROOT = Path(__file__).parent.parent
+WITH_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
 TINY = {
     "model.name": "residual",
     "model.width": 16,
@@ -146,9 +147,10 @@ def serving(folder):
 
 def launch(*arguments, env=None, **options):
     """run.py in a process of its own."""
+    env = os.environ | {"FFN_LAB_OFFLINE": "1"} | (env or {})
     return subprocess.Popen(
         [sys.executable, str(ROOT / "run.py"), *map(str, arguments)],
-        env=os.environ | {"FFN_LAB_OFFLINE": "1"} | (env or {}),
+        env={name: value for name, value in env.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

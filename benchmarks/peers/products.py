@@ -12,6 +12,7 @@ def main() -> None:
     if job["library"] == "torch":
         import torch
 
+        torch.backends.cuda.matmul.allow_tf32 = job["config"]["runtime.tf32"]
         x = torch.randn(size, size, device="cuda" if job["gpus"] else "cpu")
         x = x.to(getattr(torch, job["precision"]))
 
@@ -23,6 +24,7 @@ def main() -> None:
         startup.load_tensorflow()
         import tensorflow as tf
 
+        tf.config.experimental.enable_tensor_float_32_execution(job["config"]["runtime.tf32"])
         x = tf.cast(tf.random.normal((size, size)), job["precision"])
         compiled = tf.function(tf.matmul, jit_compile=True)
 

@@ -23,6 +23,7 @@ def main() -> None:
     np.savez(path, **arrays, **{f"y_{name}": split.labels for name, split in splits.items()})
     shared = {"data": path, "spec": data.spec.model_dump(mode="json")}
     shared["gpus"] = session.cluster.replicas if session.cluster.kind == "GPU" else 0
+    shared["device"] = session.cluster.devices.name
     jobs = {
         name: shared | run.cost.totals() | {"config": settings.as_settings(run.config)}
         for name, run in runs.items()

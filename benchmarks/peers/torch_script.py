@@ -12,6 +12,7 @@ from torch_models import Stack
 def main() -> None:
     job = json.loads(sys.argv[1])
     config, device = job["config"], "cuda" if job["gpus"] else "cpu"
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config["runtime.tf32"]
     torch.manual_seed(0)
     with np.load(job["data"]) as arrays:
         data = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}

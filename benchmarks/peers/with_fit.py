@@ -13,10 +13,9 @@ from ffn_lab.models import builder
 from ffn_lab.spec import DataSpec
 
 
-def strategy_for(replicas: int) -> tf.distribute.Strategy:
+def strategy_for(replicas: int, kind: str) -> tf.distribute.Strategy:
     if replicas == 1:
         return tf.distribute.get_strategy()
-    kind = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
     if kind == "CPU":
         halves = [tf.config.LogicalDeviceConfiguration()] * replicas
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices(kind)[0], halves)
@@ -29,13 +28,14 @@ def main() -> None:
     with np.load(job["data"]) as data:
         x, y = data["x_train"].astype("float32"), data["y_train"]
     x = (x - x.mean()) / x.std()
-    with strategy_for(config.runtime.replicas or 1).scope():
+    tf.config.experimental.enable_tensor_float_32_execution(config.runtime.tf32)
+    with strategy_for(config.runtime.replicas or 1, "GPU" if job["gpus"] else "CPU").scope():
         model = builder.build_core(config.model, DataSpec.model_validate(job["spec"]))
         model.compile(
             keras.optimizers.AdamW(1e-3),
             keras.losses.SparseCategoricalCrossentropy(from_logits=True),
             metrics=["accuracy"],
-            jit_compile=job["xla"] or "auto",
+            jit_compile=job["xla"],  # "auto" would be XLA on one GPU.
         )
     if job["xla"] and not model.jit_compile:
         sys.exit("Keras turns XLA off")

@@ -12,7 +12,8 @@ from torch_models import Stack
 
 
 def train(rank: int, job: dict[str, Any], meeting: str) -> None:
-    config, on_gpu = job["config"], torch.cuda.is_available()
+    config, on_gpu = job["config"], bool(job["gpus"])
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config["runtime.tf32"]
     replicas, size = config["runtime.replicas"] or 1, config["train.batch_size"]
     device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
     with np.load(job["data"]) as data:

@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from ffn_lab.errors import InputError, first_line
+from ffn_lab.startup import usable_cores
 
 MAX_PIXELS = 80_000_000
 SUFFIXES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif")
@@ -17,6 +20,11 @@ SUFFIXES += (".tiff", ".webp", ".avif", ".pgm", ".ppm", ".pbm")
 # By content, whatever the suffix. Some of Pillow's other formats start other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
+_MAX_THREADS, _MAX_QUEUED = 16, 1024
+_SECONDS_WORTH_A_THREAD = 5e-4  # A quicker image is mostly Python, and threads would slow it down.
+
+# Pillow warns of odd metadata. `catch_warnings` around each file would not be safe in threads.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def is_hidden(name: str) -> bool:
@@ -59,6 +67,25 @@ def stored_shape(path: Path) -> tuple[int, int, int]:
         return height, width, 1 if image.mode in _GREY_MODES else 3
 
 
+def read_all(paths: Sequence[Path], shape: tuple[int, ...]) -> np.ndarray:
+    """Pillow lets go of the interpreter while it decodes and resizes, so threads share the work."""
+    images = np.empty((len(paths), *shape), np.uint8)
+
+    def timed(place: int) -> float:
+        began = time.perf_counter()
+        images[place] = read(paths[place], shape)
+        return time.perf_counter() - began
+
+    first, rest = range(len(paths))[:2], range(len(paths))[2:]
+    if min(map(timed, first), default=0) < _SECONDS_WORTH_A_THREAD:
+        list(map(timed, rest))
+    else:
+        with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as threads:
+            for at in range(0, len(rest), _MAX_QUEUED):
+                list(threads.map(timed, rest[at : at + _MAX_QUEUED]))
+    return images
+
+
 def read(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     height, width, channels = shape
     with _opened(path) as file:
@@ -82,7 +109,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         if not path.is_file():
             raise ValueError("there is no such file")
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image

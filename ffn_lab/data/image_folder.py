@@ -1,18 +1,20 @@
 """A folder of images: a folder a class, with or without train, val and test folders above them."""
 
 import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
 from ffn_lab.config import DataConfig
 from ffn_lab.data import image_files, targets
-from ffn_lab.data.rows import DEFAULT_IMAGE_SIZE, InMemory, Readers, Rows, Source, Split, Streamed
+from ffn_lab.data.rows import DEFAULT_IMAGE_SIZE, InMemory, Readers, Rows, Source, Split
 from ffn_lab.errors import InputError
 from ffn_lab.spec import DataSpec, dimensions, key
 
 _LARGEST_KEPT_SIDE = 128
+_SCAN_BATCH = 256
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
 
@@ -38,7 +40,9 @@ def load(folder: Path, config: DataConfig, readers: Readers, known: DataSpec | N
         raise InputError(f"The class {untaught[0]} has no images in the training folder.")
     shape, notes = _shape(paths, config.image_size, known)
     stream = readers.should_stream(config.stream, len(paths) * math.prod(shape))
-    rows = _streamed(paths, shape, readers) if stream else _in_memory(paths, shape)
+    rows = (
+        _streamed(paths, shape, readers) if stream else InMemory(image_files.read_all(paths, shape))
+    )
     places = np.split(np.arange(len(paths)), np.cumsum([len(f) for f in found.values()])[:-1])
     splits = {
         split: Split.whole(rows, labels[own], index=own)
@@ -126,18 +130,20 @@ def shape_for(known: DataSpec) -> tuple[int, ...]:
     return shape
 
 
-def _in_memory(paths: list[Path], shape: tuple[int, ...]) -> Rows:
-    images = np.empty((len(paths), *shape), np.uint8)
-    for index, path in enumerate(paths):
-        images[index] = image_files.read(path, shape)
-    return InMemory(images)
+@dataclass(frozen=True)
+class Files:
+    """Images that are decoded each time that they are read."""
+
+    paths: list[Path]
+    shape: tuple[int, ...]
+
+    def read(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        for indices in batches:
+            yield image_files.read_all([self.paths[i] for i in indices.tolist()], self.shape)
 
 
 def _streamed(paths: list[Path], shape: tuple[int, ...], readers: Readers) -> Rows:
-    for path in paths[readers.index :: readers.count]:
-        image_files.read(path, shape)  # A corrupt one is found now, and not in the third hour.
-
-    def fetch(indices: np.ndarray) -> list[bytes]:
-        return [image_files.read(paths[index], shape).tobytes() for index in indices.tolist()]
-
-    return Streamed(fetch, lambda record: tf.reshape(tf.io.decode_raw(record, tf.uint8), shape))
+    own = paths[readers.index :: readers.count]
+    for at in range(0, len(own), _SCAN_BATCH):  # A corrupt one is found now, not in the third hour.
+        image_files.read_all(own[at : at + _SCAN_BATCH], shape)
+    return Files(paths, shape)

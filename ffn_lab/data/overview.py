@@ -2,7 +2,7 @@
 
 import textwrap
 
-from ffn_lab.data.rows import Dataset, Streamed
+from ffn_lab.data.rows import Dataset
 from ffn_lab.spec import Column, DataSpec, dimensions
 
 _MOST_CLASSES, _MOST_COLUMNS = 12, 60
@@ -20,7 +20,7 @@ def lines(data: Dataset) -> list[str]:
     first = (
         f"Data: {spec.name} ({data.origin}), {kind}; {sizes[0]:,} training, "
         f"{sizes[1]:,} validation and {sizes[2]:,} test {unit}, "
-        + ("streamed" if isinstance(data.train.rows, Streamed) else "in memory")
+        + ("streamed" if data.is_streamed else "in memory")
     )
     details = [] if spec.tokens else [_target(data), *_columns(spec), *data.notes]
     indents = {"initial_indent": "  ", "subsequent_indent": "    "}

@@ -112,6 +112,10 @@ class Dataset:
     features: "Features | None" = None
 
     @property
+    def is_streamed(self) -> bool:
+        return not isinstance(self.train.rows, InMemory)
+
+    @property
     def learned_loss(self) -> float:
         """A loss below this is clearly better than guessing the mean, or the classes' shares."""
         shares = self.counts[self.counts > 0] / self.counts.sum()

@@ -1,13 +1,11 @@
 """The part of planning that needs the data and the models. It runs in a worker process."""
 
-import os
 from typing import Any
 
 import numpy as np
 import psutil
-import tensorflow as tf
 
-from ffn_lab import settings
+from ffn_lab import settings, startup
 from ffn_lab.config import Config, RuntimeConfig
 from ffn_lab.data import overview
 from ffn_lab.errors import InputError
@@ -15,7 +13,7 @@ from ffn_lab.records import Record
 from ffn_lab.spec import DataSpec
 from ffn_lab.studies import budget, estimate
 from ffn_lab.studies.definition import Budget
-from ffn_lab.training import cluster
+from ffn_lab.training import cluster, devices
 from ffn_lab.workflows import prepare
 from ffn_lab.workflows.session import Session
 
@@ -25,10 +23,8 @@ _BYTES_A_JOB = 3 * 2**30
 
 def machine(runtime: RuntimeConfig, jobs: int | None) -> Record:
     """How many trials run side by side, with how many threads, on how many GPUs."""
-    gpus = 0 if runtime.device == "cpu" else len(tf.config.list_physical_devices("GPU"))
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    gpus = len(devices.usable_gpus(runtime))
+    cores = startup.usable_cores()
     if gpus:
         default = gpus // (runtime.replicas or 1)
     else:
@@ -91,5 +87,5 @@ def plan_arms(
         "metric": first.metric,
         "target_std": first.target_std,
         "amount": amount if repeats == 1 else None,
-        "device": session.cluster.device_name,
+        "device": session.cluster.devices.name,
     }

@@ -42,7 +42,9 @@ class _Handlers:
         parsed, run = Config.model_validate(config), RunFolder(Path(folder))
         resume = (run.path / run.MARKER).exists()
         if self._session is None:
-            self._session = session.Session(cluster.start(parsed.runtime), self._offline)
+            self._session = session.Session(
+                cluster.start(parsed.runtime, quiet=True), self._offline
+            )
         try:
             with self._session.cluster.explaining_failures():
                 train.execute(

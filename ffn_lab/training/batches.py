@@ -1,10 +1,12 @@
 """Each step's examples and random numbers, as a function of the seed and the step alone."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from ffn_lab.training.cluster import Cluster
 
 _ORDER, _AUGMENT, _DROPOUT = range(3)  # Independent streams of one seed.
 _LEAST_TO_HALVE = 128
+_Item = TypeVar("_Item")
 
 
 class Batch(NamedTuple):
@@ -138,3 +141,17 @@ def evaluation_batches(split: Split, layout: Layout) -> Iterator[tuple[np.ndarra
         where = chosen(start)
         weights = layout.weights(1, min(layout.examples, len(split) - start))[:, 0, 0]
         yield x.reshape(where.shape + x.shape[1:]), split.labels[where], weights
+
+
+@contextlib.contextmanager
+def ahead(items: Iterator[_Item]) -> Iterator[Iterator[_Item]]:
+    """The same items. A thread prepares the next while the caller works on the last."""
+    with ThreadPoolExecutor(1, "batches") as thread:
+
+        def prepared() -> Iterator[_Item]:
+            upcoming = thread.submit(next, items, None)
+            while (item := upcoming.result()) is not None:
+                upcoming = thread.submit(next, items, None)
+                yield item
+
+        yield prepared()

@@ -1,6 +1,8 @@
 """The devices and machines that a run is spread over."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,18 +11,25 @@ import numpy as np
 import tensorflow as tf
 
 from ffn_lab.config import RuntimeConfig
-from ffn_lab.errors import InputError, RunError, first_line
+from ffn_lab.console import warn
+from ffn_lab.errors import RunError, first_line
 from ffn_lab.startup import place_in_job
-from ffn_lab.training import rendezvous
+from ffn_lab.training import devices, rendezvous
+
+# Far above the keys of any strategy that the user's own program makes.
+_KEY_BASES = itertools.count(100_000, 1000)
 
 
 @dataclass(frozen=True)
 class Cluster:
     strategy: tf.distribute.Strategy
-    kind: str  # CPU or GPU
-    device_name: str
+    devices: devices.Devices  # This worker's.
     worker: int = 0
     workers: int = 1
+
+    @property
+    def kind(self) -> str:
+        return self.devices.kind
 
     @property
     def replicas(self) -> int:
@@ -39,7 +48,7 @@ class Cluster:
         spread = f"{self.replicas} replica{'s' * (self.replicas > 1)}"
         if self.workers > 1:
             spread += f" on {self.workers} workers (this is worker {self.worker})"
-        return f"{self.device_name}, {spread}"
+        return f"{self.devices.name}, {spread}"
 
     def distribute(self, arrays: Any) -> Any:
         """A structure of arrays whose first axis is this worker's replicas, one slice to each."""
@@ -85,49 +94,27 @@ class Cluster:
             ) from error
 
 
-def start(runtime: RuntimeConfig) -> Cluster:
-    """Set up the devices. TensorFlow allows it once a process, before its first operation."""
+def start(runtime: RuntimeConfig, *, quiet: bool = False) -> Cluster:
+    """Set up the devices and join the other workers. `quiet` leaves the warnings to the caller."""
     worker, addresses = place_in_job()
-    gpus = tf.config.list_physical_devices("GPU")
-    if runtime.device == "gpu" and not gpus:
-        raise InputError(
-            "--device=gpu, but TensorFlow finds no GPU. Check that `nvidia-smi` shows one, and "
-            'install the CUDA libraries: pip install ".[gpu]". Or use --device=cpu.'
-        )
-    kind = "GPU" if gpus and runtime.device != "cpu" else "CPU"
-    count = runtime.replicas or (len(gpus) if kind == "GPU" else 1)
-    if kind == "GPU" and count > len(gpus):
-        raise InputError(
-            f"--replicas={count}, but there are {len(gpus)} GPUs. Lower it, or add --device=cpu."
-        )
-    with contextlib.suppress(RuntimeError):  # Already running: what follows checks that it fits.
-        _configure(kind, count, gpus, runtime.threads)
-    if kind == "GPU":
-        name = f"GPU {tf.config.experimental.get_device_details(gpus[0]).get('device_name', '')}"
-    else:
-        name = "CPU (no GPU found)" if runtime.device == "auto" else "CPU"
+    chosen = devices.set_up(runtime)
+    for caution in () if quiet else chosen.cautions:
+        warn(caution)
     if len(addresses) > 1:
-        strategy = rendezvous.join(worker, addresses, runtime.worker_timeout)
-        return Cluster(strategy, kind, name, worker, len(addresses))
-    devices = [device.name for device in tf.config.list_logical_devices(kind)]
-    if len(devices) < count:
-        raise InputError(
-            f"TensorFlow is already running with {len(devices)} {kind} device(s), and {count} "
-            "replicas need more. Start a new Python process."
-        )
-    reducer = tf.distribute.ReductionToOneDevice() if kind == "CPU" else None
-    return Cluster(tf.distribute.MirroredStrategy(devices[:count], reducer), kind, name)
+        strategy = rendezvous.join(worker, addresses, runtime.worker_timeout, chosen.kind)
+        return Cluster(strategy, chosen, worker, len(addresses))
+    return Cluster(_mirrored(devices.names(chosen)), chosen)
 
 
-def _configure(kind: str, count: int, gpus: list[Any], threads: int | None) -> None:
-    if threads:
-        tf.config.threading.set_intra_op_parallelism_threads(threads)
-    used = gpus[:count] if kind == "GPU" else []
-    tf.config.set_visible_devices(used, "GPU")
-    for gpu in used:
-        tf.config.experimental.set_memory_growth(gpu, True)
-    if kind == "CPU" and count > 1:
-        cpu = tf.config.list_physical_devices("CPU")[0]
-        tf.config.set_logical_device_configuration(
-            cpu, [tf.config.LogicalDeviceConfiguration()] * count
-        )
+@functools.cache
+def _mirrored(names: tuple[str, ...]) -> tf.distribute.Strategy:
+    """One strategy for each set of devices, for the life of the process.
+
+    Every new strategy numbers its group and its collectives from 1, while TensorFlow's runtime
+    remembers the size and the shape that each number had. So none may use a number again.
+    """
+
+    class Mirrored(tf.distribute.MirroredStrategy):
+        _collective_key_base = next(_KEY_BASES)
+
+    return Mirrored(names)

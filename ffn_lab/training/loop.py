@@ -97,9 +97,9 @@ class Loop:
         longest = steps_a_call(self.config, self.data, self.cost, cluster.kind)
         probed = probe_steps(self.config)
         calls = plan_calls(position.step, self._steps, longest, intervals, probed)
-        feed = batches.training_batches(self.data.train, self.config, cluster, calls)
+        source = batches.training_batches(self.data.train, self.config, cluster, calls)
         traced = max(calls[:_CALLS_TO_TRACE_AMONG], key=len, default=None) if profile else None
-        with Bar(self._steps) as bar:
+        with Bar(self._steps) as bar, batches.ahead(source) as feed:
             for steps in calls:
                 monitor = self.monitor if steps.stop in probed else None
                 before = self.trainer.state.weights() if monitor else None

@@ -10,12 +10,29 @@ import tensorflow as tf
 from ffn_lab.errors import RunError, first_line
 
 Address = tuple[str, int]
+_JOINED: dict[object, tf.distribute.Strategy] = {}
 
 
-def join(worker: int, addresses: list[Address], timeout: float) -> tf.distribute.Strategy:
+def join(
+    worker: int, addresses: list[Address], timeout: float, kind: str
+) -> tf.distribute.Strategy:
+    """A process joins once. Its later runs share the strategy, whose server holds the port."""
+    place = (worker, *addresses)
+    if place not in _JOINED:
+        _JOINED[place] = _join(worker, addresses, timeout, kind)
+    return _JOINED[place]
+
+
+def _join(
+    worker: int, addresses: list[Address], timeout: float, kind: str
+) -> tf.distribute.Strategy:
     # TensorFlow waits for ever, holding the interpreter's lock. So the workers meet first.
     _wait_for_all(worker, addresses, timeout)
-    options = tf.distribute.experimental.CommunicationOptions(timeout_seconds=timeout)
+    # Left to itself, TensorFlow sums over a ring on gRPC, even between GPUs.
+    ways = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(
+        timeout_seconds=timeout, implementation=ways.NCCL if kind == "GPU" else ways.RING
+    )
     # For a worker that dies in between, only a watchdog outside the interpreter can end the wait.
     faulthandler.dump_traceback_later(timeout + 30, exit=True, file=2)
     try:

@@ -53,10 +53,8 @@ class Trainer:
     def evaluate(self, split: Split) -> dict[str, float]:
         """The split's scores. The loss has no smoothing and no penalties."""
         layout = batches.Layout(self._batch_size, self.cluster)
-        sums = sum(
-            self._score(*batch).numpy().astype(np.float64)
-            for batch in batches.evaluation_batches(split, layout)
-        )
+        with batches.ahead(batches.evaluation_batches(split, layout)) as feed:
+            sums = sum(self._score(*batch).numpy().astype(np.float64) for batch in feed)
         return scores.from_sums(self.cluster.total(np.asarray(sums)), self._spec)
 
     def _steps(

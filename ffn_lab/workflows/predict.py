@@ -80,7 +80,6 @@ def _images(path: Path, spec: DataSpec, size: int) -> _Inputs:
     for caution in image_files.skipped(others):
         warn(caution)
     batches = (
-        np.stack([image_files.read(file, shape) for file in files[at : at + size]])
-        for at in range(0, len(files), size)
+        image_files.read_all(files[at : at + size], shape) for at in range(0, len(files), size)
     )
     return _Inputs(list(map(str, files)), batches)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ffn_lab import __version__, settings
 from ffn_lab.config import Config
-from ffn_lab.data.rows import Dataset, Streamed
+from ffn_lab.data.rows import Dataset
 from ffn_lab.errors import InputError
 from ffn_lab.layers import registry
 from ffn_lab.models import builder, causality
@@ -87,7 +87,7 @@ def check_weights_fit(cost: Cost) -> None:
 
 
 def check_trees(data: Dataset, cluster: Cluster) -> None:
-    if isinstance(data.train.rows, Streamed) or cluster.workers > 1:
+    if data.is_streamed or cluster.workers > 1:
         raise InputError("Trees train on one machine, with their data in its memory.")
 
 
@@ -111,4 +111,5 @@ def environment(cluster: Cluster) -> dict[str, object]:
         "platform": platform.platform(),
         "cpu_cores": os.cpu_count(),
         "devices": str(cluster),
+        "tf32": cluster.devices.uses_tf32,
     }

@@ -69,6 +69,16 @@ def test_a_corrupt_image_is_named(tmp_path, stream):
         load(tmp_path, stream=stream)
 
 
+def test_threads_decode_the_same_images_in_the_same_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(image_files, "_SECONDS_WORTH_A_THREAD", 0)
+    images, _ = image_folder(tmp_path)
+    paths = image_files.under(tmp_path)[0]
+    np.testing.assert_array_equal(image_files.read_all(paths, (6, 8, 1)), images)
+    paths[30].write_bytes(b"oops")
+    with pytest.raises(InputError, match=paths[30].name):
+        image_files.read_all(paths, (6, 8, 1))
+
+
 def test_bad_folders_are_refused_by_their_cause(tmp_path):
     with pytest.raises(InputError, match="no images in folders of classes"):
         load(tmp_path)

@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 
 from ffn_lab.config import DataConfig
 from ffn_lab.data import fitting, sources
-from ffn_lab.data.rows import InMemory, Source, Split, Streamed
+from ffn_lab.data.rows import InMemory, Source, Split
 from ffn_lab.errors import InputError
 from tests.support import idx_folder, striped, write_idx
 
@@ -58,7 +58,7 @@ def test_label_noise_and_subsets_touch_only_the_training_split(digits):
 def test_idx_files_are_read_exactly(tmp_path, suffix, stream):
     data = load(idx_folder(tmp_path, suffix=suffix), stream=stream)
     images, labels = striped(300, (6, 8))
-    assert isinstance(data.train.rows, Streamed) == stream
+    assert data.is_streamed == stream
     np.testing.assert_array_equal(everything(data.train)[..., 0], images[data.train.index])
     np.testing.assert_array_equal(data.train.labels, labels[data.train.index])
     assert len(data.test) == 50

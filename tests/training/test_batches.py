@@ -1,4 +1,7 @@
+import threading
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,3 +23,20 @@ def test_calls_cover_the_steps_exactly_and_stop_at_each_interval(start, count, l
     assert max(map(len, calls)) <= longest
     due = {step for step in range(start + 1, start + count) if step % every == 0}
     assert due <= {call.stop for call in calls}
+
+
+def test_the_next_batch_is_made_while_the_caller_holds_the_last_and_errors_keep_their_place():
+    begun = [threading.Event() for _ in range(3)]
+
+    def source():
+        for number, event in enumerate(begun):
+            event.set()
+            yield number
+        raise ValueError("damaged")
+
+    with batches.ahead(source()) as feed:
+        assert next(feed) == 0
+        assert begun[1].wait(30) and not begun[2].is_set()
+        assert [next(feed), next(feed)] == [1, 2]
+        with pytest.raises(ValueError, match="damaged"):
+            next(feed)

@@ -7,22 +7,19 @@ import pytest
 import tensorflow as tf
 
 from ffn_lab.training import checkpoints
-from tests.support import TINY, as_flags, finish, launch, wait_for
+from tests.support import TINY, WITH_GPUS, as_flags, finish, launch, wait_for
 
 GPUS = len(tf.config.list_physical_devices("GPU"))
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="TensorFlow finds no GPU")]
 MIXER = TINY | {"model.name": "mixer"}
 
 
+def start(folder, changes, *flags):
+    return launch(*as_flags(changes), *flags, f"--workdir={folder}", env=WITH_GPUS)
+
+
 def trained(folder, changes, *flags):
-    # TensorFloat-32 rounds the inputs of products to ten bits.
-    process = launch(
-        *as_flags(changes),
-        *flags,
-        f"--workdir={folder}",
-        "--json",
-        env={"NVIDIA_TF32_OVERRIDE": "0"},
-    )
+    process = start(folder, changes | {"runtime.tf32": False}, *flags, "--json")
     return json.loads(finish(process)[0])
 
 
@@ -42,13 +39,13 @@ def test_half_precision_learns(tmp_path, precision, optimizer):
 
 def test_a_batch_too_large_for_the_card_gets_advice(tmp_path):
     changes = MIXER | {"model.width": 1024, "model.depth": 8, "train.batch_size": 200_000}
-    _, err = finish(launch(*as_flags(changes), "--replicas=1", f"--workdir={tmp_path}"), status=1)
+    _, err = finish(start(tmp_path, changes, "--replicas=1"), status=1)
     assert "ran out of memory" in err and "train.accumulate" in err
 
 
 def test_a_run_stopped_on_gpus_goes_on_on_the_cpu(tmp_path):
     changes = MIXER | {"train.steps": 10_000, "train.checkpoint_every": 50}
-    process = launch(*as_flags(changes), f"--workdir={tmp_path}")
+    process = start(tmp_path, changes)
     wait_for(lambda: checkpoints.paths(tmp_path / "checkpoints"), process)
     process.send_signal(signal.SIGINT)
     finish(process, status=130)

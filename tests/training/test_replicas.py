@@ -1,5 +1,7 @@
 """A result does not depend on how the batch was spread out."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 import pytest
@@ -10,7 +12,6 @@ from ffn_lab.config import RuntimeConfig
 from ffn_lab.data.rows import Split
 from ffn_lab.errors import RunError
 from ffn_lab.training import batches, cluster
-from ffn_lab.training.cluster import Cluster
 from ffn_lab.training.state import FIRST_LOSS_SCALE
 from tests.support import feed, ready, take_steps
 
@@ -49,6 +50,15 @@ def test_seven_examples_give_one_loss_on_one_two_or_eight_replicas():
     changes = {"train.batch_size": 7, "train.optimizer": "sgd", "data.mixup": 1}
     one, *others = (take_steps(*ready(changes, n)[:2], 5).loss for n in (1, 2, 8))
     np.testing.assert_allclose(others, [one, one], rtol=1e-5)
+
+
+def test_models_of_two_sizes_in_one_process_sum_through_the_collectives_that_gpus_use():
+    for width, replicas in ((16, 2), (32, 2), (24, 3)):
+        trainer, run, _ = ready({"model.width": width}, replicas)
+        assert np.isfinite(take_steps(trainer, run, 2).loss).all()
+        library = trainer._traced.get_concrete_function().graph.as_graph_def().library
+        operations = [node.op for function in library.function for node in function.node_def]
+        assert operations.count("CollectiveReduceV2") == replicas
 
 
 def test_the_step_stays_compiled_on_replicas():
@@ -119,7 +129,7 @@ def test_an_overflow_on_one_replica_makes_all_skip_the_step():
 
 def test_each_worker_reads_only_its_share():
     _, run, _ = ready({})
-    strategy = cluster.start(RuntimeConfig(device="cpu", replicas=2)).strategy
+    both = cluster.start(RuntimeConfig(device="cpu", replicas=2))
     read = []
 
     class Spy:
@@ -130,7 +140,7 @@ def test_each_worker_reads_only_its_share():
 
     split = Split.whole(Spy(), run.data.train.labels)
     for worker in range(2):
-        place = Cluster(strategy, "CPU", "", worker, workers=2)
+        place = replace(both, worker=worker, workers=2)
         next(batches.training_batches(split, run.config, place, [range(3)]))
     assert len(read[0]) == len(read[1]) == 3 * 16
     assert read[0] | read[1] == set(batches.positions(0, range(3), 32, len(split)).ravel())
