@@ -6,11 +6,12 @@ import keras
 from keras import ops
 
 from ffn_lab.layers import parts
+from ffn_lab.layers.composite import Composite
 from ffn_lab.layers.parts import Shape, Tensor
 
 
 @parts.serializable
-class SelfAttention(keras.layers.Layer):
+class SelfAttention(Composite):
     """Keras's multi-head attention of a sequence to itself (Vaswani et al. 2017).
 
     Args:
@@ -31,6 +32,7 @@ class SelfAttention(keras.layers.Layer):
         self.heads = heads
         self.causal = causal
         self.init = init
+        self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
         self.head_size = max(1, round(input_shape[-1] / self.heads))

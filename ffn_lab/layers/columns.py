@@ -31,6 +31,7 @@ class ColumnFeatures(keras.layers.Layer):
         self.codes = tuple(codes)
         self.flagged = tuple(flagged)
         self.embedding = embedding
+        self.input_spec = keras.InputSpec(shape=(None, len(codes)))
         self._numbers = tuple(i for i, count in enumerate(codes) if not count)
         self._flags = tuple(i for i in self._numbers if flagged[i])
         self._categories = tuple(i for i, count in enumerate(codes) if count)

@@ -5,11 +5,12 @@ from typing import Any
 import keras
 
 from ffn_lab.layers import parts
+from ffn_lab.layers.composite import Composite
 from ffn_lab.layers.parts import Shape, Tensor
 
 
 @parts.serializable
-class FeedForward(keras.layers.Layer):
+class FeedForward(Composite):
     """The transformer's feedforward layer (Vaswani et al. 2017).
 
     y = W2·act(W1·x + b1) + b2, for x of shape (..., width).
@@ -48,6 +49,7 @@ class FeedForward(keras.layers.Layer):
         self.zero_output = zero_output
         self.activate = parts.choose(parts.ACTIVATIONS, activation, "activation")
         self.drop = keras.layers.Dropout(dropout, dtype=self.dtype_policy, name="drop")
+        self.supports_masking = True
 
     def default_hidden(self, width: int) -> float:
         return self.expansion * width
@@ -110,7 +112,7 @@ class GatedFeedForward(FeedForward):
 
 
 @parts.serializable
-class HiddenLayer(keras.layers.Layer):
+class HiddenLayer(Composite):
     """One layer of the classic MLP: y = act(W·x + b)."""
 
     def __init__(
@@ -129,6 +131,7 @@ class HiddenLayer(keras.layers.Layer):
         self.init = init
         self.activate = parts.choose(parts.ACTIVATIONS, activation, "activation")
         self.drop = keras.layers.Dropout(dropout, dtype=self.dtype_policy, name="drop")
+        self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
         self.up = parts.dense(self, "up", input_shape[-1], self.units, self.init)

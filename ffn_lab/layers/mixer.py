@@ -5,6 +5,7 @@ from typing import Any, Self
 import keras
 
 from ffn_lab.layers import parts
+from ffn_lab.layers.composite import Composite, serialize_shared
 from ffn_lab.layers.feedforward import FeedForward
 from ffn_lab.layers.parts import Shape, Tensor
 from ffn_lab.layers.residual import Residual
@@ -12,7 +13,7 @@ from ffn_lab.layers.token_mixing import TokenMixing
 
 
 @parts.serializable
-class MixerBlock(keras.layers.Layer):
+class MixerBlock(Composite):
     """MLP-Mixer's block (Tolstikhin et al. 2021).
 
     u = x + TokenMixing(LN(x));  y = u + FeedForward(LN(u)), for x of shape (batch, tokens, width).
@@ -42,6 +43,8 @@ class MixerBlock(keras.layers.Layer):
             feedforward = FeedForward(dtype=dtype, name="feedforward")
         self.tokens = Residual(token_mixer, dtype=dtype, name="tokens", **self.residual)
         self.channels = Residual(feedforward, dtype=dtype, name="channels", **self.residual)
+        self.supports_masking = True
+        self.pass_on_freeze()
 
     def build(self, input_shape: Shape) -> None:
         self.tokens.build(input_shape)
@@ -55,8 +58,8 @@ class MixerBlock(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {
-            "token_mixer": keras.saving.serialize_keras_object(self.tokens.branch),
-            "feedforward": keras.saving.serialize_keras_object(self.channels.branch),
+            "token_mixer": serialize_shared(self.tokens.branch),
+            "feedforward": serialize_shared(self.channels.branch),
             "residual": dict(self.residual),
         }
 

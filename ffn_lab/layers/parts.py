@@ -1,7 +1,7 @@
 """What the layers are made of: activations, initialisers, norms and dense maps, by name."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import keras
@@ -60,6 +60,32 @@ def dense(
     )
     layer.build((None, inputs))
     return layer
+
+
+def children(layer: keras.Layer) -> dict[str, keras.Layer]:
+    """The layers that a layer holds, by attribute: `up`, or `norms/0` for one in a list."""
+    found: dict[int, tuple[str, keras.Layer]] = {}
+    # Keras lists each of them once more in attributes of its own, whose names would be worse keys.
+    for name, value in sorted(
+        vars(layer).items(),
+        key=lambda item: (not isinstance(item[1], keras.Layer), item[0][0] == "_"),
+    ):
+        places: Iterable[tuple[str, Any]] = [(name, value)]
+        if isinstance(value, dict | list | tuple):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            places = ((f"{name}/{key}", item) for key, item in items)
+        for place, item in places:
+            if isinstance(item, keras.Layer):
+                found.setdefault(id(item), (place, item))
+    return dict(found.values())
+
+
+def descendants(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers inside a layer, at any depth, each once."""
+    found = [layer]
+    for owner in found:
+        found += [child for child in children(owner).values() if child not in found]
+    return found[1:]
 
 
 def on_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 from keras import ops
 
 from ffn_lab.layers import parts
+from ffn_lab.layers.composite import Composite
 from ffn_lab.layers.parts import Shape, Tensor
 
 
@@ -27,7 +28,7 @@ def fitting_patch(sizes: Sequence[int], count: int = 16) -> tuple[int, ...]:
 
 
 @parts.serializable
-class PatchEmbedding(keras.layers.Layer):
+class PatchEmbedding(Composite):
     """Cuts the input into patches and maps each to a token (Dosovitskiy et al. 2021).
 
     (batch, height, width, channels) or (batch, length, channels) → (batch, tokens, `width`), with
@@ -72,6 +73,7 @@ class PatchEmbedding(keras.layers.Layer):
 
     def build(self, input_shape: Shape) -> None:
         strides = self.strides(input_shape)
+        self.input_spec = keras.InputSpec(shape=(None, *input_shape[1:]))
         self.grid = tuple(n // stride for n, stride in zip(input_shape[1:], strides, strict=False))
         self.window = tuple(stride + 2 * self.overlap for stride in strides)
         values = math.prod(self.window) * input_shape[-1]
@@ -82,7 +84,7 @@ class PatchEmbedding(keras.layers.Layer):
             self.position = self.add_weight(shape, initializer, name="position_embeddings")
 
     def call(self, x: Tensor) -> Tensor:
-        channels, axes = x.shape[-1], len(self.grid)
+        batch, channels, axes = ops.shape(x)[0], x.shape[-1], len(self.grid)
         if self.overlap:
             x = ops.pad(x, [(0, 0), *[(self.overlap, self.overlap)] * axes, (0, 0)])
             for axis, (count, window) in enumerate(zip(self.grid, self.window, strict=True), 1):
@@ -93,7 +95,7 @@ class PatchEmbedding(keras.layers.Layer):
                 x, (-1, self.grid[0], self.window[0], self.grid[1], self.window[1] * channels)
             )
             x = ops.swapaxes(x, 2, 3)
-        x = ops.reshape(x, (-1, math.prod(self.grid), math.prod(self.window) * channels))
+        x = ops.reshape(x, (batch, math.prod(self.grid), math.prod(self.window) * channels))
         tokens = parts.on_rows(self.project, x)
         return tokens + self.position if self.positions else tokens
 

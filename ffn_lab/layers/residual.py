@@ -6,11 +6,12 @@ import keras
 from keras import ops
 
 from ffn_lab.layers import parts
+from ffn_lab.layers.composite import Composite, serialize_shared
 from ffn_lab.layers.parts import Shape, Tensor
 
 
 @parts.serializable
-class Residual(keras.layers.Layer):
+class Residual(Composite):
     """A branch f with its skip connection and its norm N (He et al. 2016, Xiong et al. 2020).
 
     pre: y = x + f(N(x)).  post: y = N(x + f(x)).  sandwich: y = x + N(f(N(x))).
@@ -57,13 +58,19 @@ class Residual(keras.layers.Layer):
             make_norm(epsilon=epsilon, dtype=self.dtype_policy, name=f"norm_{index}")
             for index in range(count)
         ]
+        for layer in self.norms:
+            layer.supports_masking = True  # Keras's RMSNormalization does not say so itself.
         self.drop = keras.layers.Dropout(dropout, dtype=self.dtype_policy, name="drop")
+        self.supports_masking = True
+        self.pass_on_freeze()
 
     def build(self, input_shape: Shape) -> None:
         for norm in self.norms:
             norm.build(input_shape)
-        # A symbolic call also builds the layers that a user's branch leaves to its first call.
-        output = self.branch(keras.KerasTensor(input_shape, self.compute_dtype))
+        # Either also builds the layers that a user's branch leaves to its first call. A call would
+        # add a node to a built branch, which a saved model that also uses it directly trips over.
+        trace = self.branch.compute_output_spec if self.branch.built else self.branch
+        output = trace(keras.KerasTensor(input_shape, self.compute_dtype))
         if tuple(output.shape[1:]) != tuple(input_shape[1:]):
             raise ValueError(
                 f"A branch must keep its input's shape, but {type(self.branch).__name__} turns "
@@ -101,8 +108,7 @@ class Residual(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         names = ("norm", "norm_position", "epsilon", "skip", "dropout", "stochastic_depth")
         config = super().get_config() | {name: getattr(self, name) for name in names}
-        branch = keras.saving.serialize_keras_object(self.branch)
-        return config | {"layer_scale": self.layer_scale, "branch": branch}
+        return config | {"layer_scale": self.layer_scale, "branch": serialize_shared(self.branch)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from ffn_lab.layers import parts
+from ffn_lab.layers.composite import Composite
 from ffn_lab.layers.feedforward import FeedForward
 from ffn_lab.layers.parts import Shape, Tensor
 
@@ -20,8 +21,15 @@ def _across_tokens(layer: keras.Layer, x: Tensor) -> Tensor:
     return ops.swapaxes(parts.on_rows(layer, ops.swapaxes(x, 1, 2)), 1, 2)
 
 
+class _AcrossTokens(FeedForward):
+    def __init__(self, hidden: int | None = None, **kwargs: Any) -> None:
+        super().__init__(hidden, **kwargs)
+        # Padding is mixed into the other tokens, so Keras should warn of a mask.
+        self.supports_masking = False
+
+
 @parts.serializable
-class TokenMixing(FeedForward):
+class TokenMixing(_AcrossTokens):
     """An MLP across positions, shared by all channels (Tolstikhin et al. 2021).
 
     y = MLP(xᵀ)ᵀ, for x of shape (batch, tokens, channels).
@@ -42,7 +50,7 @@ class TokenMixing(FeedForward):
 
 
 @parts.serializable
-class TokenLinear(keras.layers.Layer):
+class TokenLinear(Composite):
     """One linear map across positions, as in ResMLP (Touvron et al. 2021): y = (A·xᵀ + b)ᵀ."""
 
     def __init__(self, *, init: str = "glorot", **kwargs: Any) -> None:
@@ -67,7 +75,7 @@ class TokenLinear(keras.layers.Layer):
 
 
 @parts.serializable
-class SpatialGating(FeedForward):
+class SpatialGating(_AcrossTokens):
     """gMLP's block (Liu et al. 2021): half of the hidden channels gate the others across positions.
 
     u, v = split(act(W1·x + b1));  y = W2·(u ⊙ ((A·LN(v)ᵀ + b)ᵀ + 1)) + b2.

@@ -30,3 +30,5 @@ CASES = {
     "column_tokens": (lambda: columns.ColumnTokens(5, codes=[0, 0], flagged=[True, False]), (2,)),
     "signal": (lambda: layers.PatchEmbedding(5), (32, 1)),
 }
+# The layers in which a padded token has no effect on the others.
+KEEP_PADDING_APART = ("feedforward", "bottleneck", "gated", "hidden", "residual", "attention")
