@@ -4,16 +4,16 @@ BIN := .venv/bin
 # Where NVIDIA's driver is installed, the targets that train also install CUDA's libraries.
 CUDA := $(if $(shell command -v nvidia-smi),.venv/cuda)
 
-.PHONY: run test test-slow test-gpu lint benchmark race
+.PHONY: reference run test test-slow test-gpu lint benchmark race
 
 run: .venv/requirements.txt $(CUDA)
 	$(BIN)/python run.py $(ARGS)
 
 test: .venv/requirements.txt
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: .venv/requirements.txt .venv/peers/ready
-	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 test-gpu: .venv/cuda
 	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
@@ -24,16 +24,22 @@ benchmark: .venv/requirements.txt $(CUDA) .venv/peers/ready
 race: .venv/requirements.txt $(CUDA) .venv/peers/ready
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
-lint: .venv/requirements.txt .venv/requirements-dev.txt
+lint: .venv/requirements-dev.txt
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# docs/reference.md follows from the docstrings. A test holds it to them.
+reference: .venv/requirements.txt
+	$(BIN)/python docs/make_reference.py
+
 # A copy of each requirements file marks it as installed.
 .venv/%.txt: %.txt | $(BIN)/python
 	$(BIN)/python -m pip install -r $<
 	cp $< $@
+
+.venv/requirements-dev.txt: .venv/requirements.txt
 
 .venv/cuda: .venv/requirements.txt
 	$(BIN)/python -m pip install -r requirements.txt "tensorflow[and-cuda]"

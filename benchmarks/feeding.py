@@ -21,7 +21,8 @@ from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from ffn_lab import api, startup
+from ffn_lab import api
+from ffn_lab.system import startup
 
 IMAGES, BATCH, STEPS, ROUNDS = 400, 64, 12, 5
 
@@ -39,7 +40,7 @@ def write_photos(folder: Path) -> list[Path]:
 
 
 def decoding_rate(paths: list[Path], cores: list[int]) -> float:
-    from ffn_lab.data.image_folder import Files
+    from ffn_lab.data.images.folder import Files
 
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, cores)  # The threads that decode inherit it.

@@ -20,10 +20,11 @@ ROOT = Path(__file__).resolve().parent.parent
 # What Python and the libraries take is left out, since it would hide the growth.
 LOAD = """
 import json, resource, sys, time
-from ffn_lab import startup
+from ffn_lab.system import startup
 startup.load_tensorflow()
 from ffn_lab.config import DataConfig
-from ffn_lab.data import sources, table
+from ffn_lab.data import sources
+import ffn_lab.data.tables.source
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
 before, began = peak(), time.perf_counter()
 sources.load(DataConfig(dataset=sys.argv[1], target="kind"))

@@ -1,25 +1,31 @@
-"""One function a command, for scripts and notebooks. Each returns what `--json` prints.
+"""One function for each command, for scripts and notebooks.
 
-`settings` takes the keys of `--set`, as in `{"model.width": 64, "train.epochs": 2}`. Bad input
-raises `ffn_lab.errors.InputError`, before TensorFlow is loaded wherever that is possible.
+    from ffn_lab import api
+
+    summary = api.train("residual", {"data.dataset": "digits", "model.depth": 4})
+    print(summary["test"]["accuracy"])
+
+Each returns, as a dict, what its command prints with `--json`. Bad input raises
+`ffn_lab.errors.InputError`, before TensorFlow is loaded wherever that is possible.
+
+These arguments mean the same wherever they appear:
+
+- `settings` takes the keys of `--set`, as in `{"model.width": 64, "train.epochs": 2}`.
+- `config` is a YAML file of settings, such as a run's config.yaml. `settings` override it.
+- `workdir` is the folder to write. By default it is a new one under runs/.
+- `plugins` lists Python files to run first, which register your own blocks.
+- `resume` goes on with the run or the study in `workdir`.
+- `offline` forbids the use of the network.
 """
 
-import importlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ffn_lab import plugins as plugin_files
-from ffn_lab import requests, startup
-from ffn_lab import settings as known
-from ffn_lab.config import Config
-from ffn_lab.console import say
-from ffn_lab.errors import InputError
-from ffn_lab.pretrained import architectures
-from ffn_lab.pretrained.checkpoint import Checkpoint
-from ffn_lab.records import Folder, Record, RunFolder, StudyFolder, write_bytes
-from ffn_lab.report import tables
-from ffn_lab.requests import PathLike
+from ffn_lab.demos import commands as demos
+from ffn_lab.studies import commands as studies
+from ffn_lab.studies.request import COMPARE, Request
+from ffn_lab.workflows import commands as workflows
 
 __all__ = [
     "ablate",
@@ -36,12 +42,13 @@ __all__ = [
     "train",
 ]
 
-Changes = Mapping[str, Any] | None
+PathLike = str | Path
+Settings = Mapping[str, Any]
 
 
 def train(
     model: str | None = None,
-    settings: Changes = None,
+    settings: Settings | None = None,
     *,
     config: PathLike | None = None,
     workdir: PathLike | None = None,
@@ -49,103 +56,84 @@ def train(
     resume: bool = False,
     offline: bool = False,
     profile: bool = False,
-) -> Record:
-    """Train one model, and return its summary. `profile` traces a few steps for TensorBoard."""
-    given = requests.gather(model, config, settings)
-    is_chief = startup.place_in_job()[0] == 0
-    if resume:
-        folder = RunFolder.existing(requests.folder_to_resume(workdir))
-        chosen = requests.resumed_config(folder.config(), given, plugins)
-        if is_chief:
-            with folder.locked():
-                pass  # Refuses a live folder now, and not after TensorFlow has loaded.
-        if (summary := folder.summary()) and summary["status"] == "finished":
-            say("This run has already finished.")
-            return summary | {"workdir": str(folder.path)}
-    else:
-        chosen = requests.new_config(architectures.with_origin(given, offline), plugins)
-        # The chief may have filled the folder by the time that another worker looks.
-        folder = RunFolder.new(workdir if is_chief else None, chosen.model.name)
-    result: Record = _load("workflows.train", plugins).train(
-        chosen, folder, resume=resume, offline=offline, profile=profile
-    )
-    return result
+) -> dict[str, Any]:
+    """Train one model, and return its summary: its scores, its size and its folder.
+
+    Args:
+        model: A preset, such as "residual" or "mixer". The default depends on the kind of data.
+        profile: Trace a few steps for TensorBoard's Profile tab.
+    """
+    return workflows.train(
+        model, settings, config, workdir, plugins, resume=resume, offline=offline, profile=profile
+    ).as_json()
 
 
 def evaluate(
     run: PathLike,
-    settings: Changes = None,
+    settings: Settings | None = None,
     *,
     split: str | None = None,
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
-) -> Record:
-    """Score a saved run's best model, or a checkpoint, on the train, validation or test split.
+) -> dict[str, Any]:
+    """Score the best model of a run, or a pretrained checkpoint.
 
-    The default is the test split; or, of a `data.dataset` given here that has none, every example.
+    Args:
+        run: A run's folder, a checkpoint's folder, or "hf:OWNER/NAME".
+        split: "train", "validation" or "test". The default is the test split. If `settings` name
+            a new `data.dataset` that has no test split, all of it is scored.
     """
-    is_new = "data.dataset" in requests.gather(None, None, settings)
-    split = requests.split_name(split) if split else None if is_new else "test"
-    source, chosen = _trained(run, settings, plugins, offline, needs_data=True)
-    result: Record = _load("workflows.evaluate", plugins).evaluate(source, chosen, split, offline)
-    return result
+    return workflows.evaluate(run, settings, split, plugins, offline).as_json()
 
 
 def inspect(
     run: PathLike,
-    settings: Changes = None,
+    settings: Settings | None = None,
     *,
     split: str = "validation",
     workdir: PathLike | None = None,
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
-) -> Record:
-    """Write inspect.html and inspect.json, on what each block of a run or a checkpoint does."""
-    split = requests.split_name(split)
-    source, chosen = _trained(run, settings, plugins, offline, needs_data=True)
-    out = (
-        source
-        if isinstance(source, RunFolder) and workdir is None
-        else Folder.new(workdir, "inspect")
-    )
-    result: Record = _load("workflows.inspect", plugins).inspect(
-        source, chosen, out, split, offline
-    )
-    return result
+) -> dict[str, Any]:
+    """Measure what each block of a trained model does, and write inspect.html and inspect.json.
+
+    Args:
+        run: As for `evaluate`. The files go into a run's own folder, unless `workdir` is given.
+        split: The split that the examples come from.
+    """
+    return workflows.inspect(run, settings, split, workdir, plugins, offline).as_json()
 
 
 def predict(
     run: PathLike,
     inputs: PathLike | Sequence[PathLike],
-    settings: Changes = None,
+    settings: Settings | None = None,
     *,
     output: PathLike | None = None,
     length: int = 200,
     temperature: float = 0.8,
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
-) -> Record:
-    """Classes with probabilities, or values, for images, folders, .npz files or tables.
+) -> dict[str, Any]:
+    """Give classes with their probabilities, or values, for new data. Or continue a text.
 
-    A model of text takes prompts, and adds `length` tokens to each. `output` is a new CSV file.
+    Args:
+        run: As for `evaluate`.
+        inputs: Images, folders, .npz files or tables. For a language model, prompts.
+        output: A new CSV file to write the predictions to.
+        length: How many tokens to add to each prompt.
+        temperature: How randomly to choose each token. 0 always takes the likeliest.
     """
-    if not (1 <= length <= 100_000 and 0 <= temperature <= 100):
-        raise InputError("--length goes from 1 to 100,000, and --temperature from 0 to 100.")
-    source, chosen = _trained(run, settings, plugins, offline, also_free=("seed",))
-    inputs = [inputs] if isinstance(inputs, str | Path) else inputs
-    path = None if output is None else requests.new_path(output)
-    if chosen.model.stem == "tokens":
-        result: Record = _load("workflows.generate", plugins).generate(
-            source, chosen, list(map(str, inputs)), length, temperature
-        )
-    else:
-        files = requests.existing_paths(inputs)
-        result = _load("workflows.predict", plugins).predict(source, chosen, files)
-    if path:
-        with Folder(path.parent).writing():
-            text = tables.predictions(result["predictions"])
-            write_bytes(path, text.encode(errors="surrogateescape"))
-    return result
+    return workflows.predict(
+        run,
+        inputs,
+        settings,
+        output,
+        plugins,
+        length=length,
+        temperature=temperature,
+        offline=offline,
+    ).as_json()
 
 
 def export(
@@ -154,136 +142,151 @@ def export(
     output: PathLike | None = None,
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
-) -> Record:
-    """Write a SavedModel that takes raw inputs to `output`, by default `export` in the run."""
-    source, chosen = _trained(run, None, plugins, offline)
-    if output is None and not isinstance(source, RunFolder):
-        raise InputError(f"{run} is no run of ours to write into. Add --output=DIR.")
-    path = requests.new_path(Path(run, "export") if output is None else output)
-    result: Record = _load("workflows.export", plugins).export(source, chosen, path)
-    return result
+) -> dict[str, Any]:
+    """Write a TensorFlow SavedModel that takes raw inputs and runs without the lab.
+
+    Args:
+        run: As for `evaluate`.
+        output: A new folder. The default is `export` inside the run's folder.
+    """
+    return workflows.export(run, output, plugins, offline).as_json()
 
 
 def load_feedforward(checkpoint: PathLike, *, offline: bool = False) -> list[Any]:
-    """The feedforward layers of a Llama-style checkpoint, `hf:OWNER/NAME` or a folder, each as a
-    `GatedFeedForward`."""
-    layers: list[Any] = _load("pretrained.weights", ()).llama_feedforward(
-        Checkpoint(str(checkpoint), offline)
-    )
-    return layers
+    """Load the feedforward layers of a Llama-style checkpoint, each as a `GatedFeedForward`.
+
+    Args:
+        checkpoint: A folder, or "hf:OWNER/NAME".
+    """
+    return workflows.load_feedforward(checkpoint, offline)
 
 
 def load_model(
     source: PathLike,
-    settings: Changes = None,
+    settings: Settings | None = None,
     *,
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
 ) -> Any:
-    """A run, a GPT-2 or a timm Mixer as a Keras model from raw inputs to logits or values."""
-    opened, chosen = _trained(source, settings, plugins, offline)
-    return _load("workflows.saved", plugins).load(opened, chosen).whole_model()
+    """Load a trained model as a Keras model that maps raw inputs to logits or values.
+
+    Args:
+        source: A run's folder, or a GPT-2 or timm Mixer checkpoint: a folder or "hf:OWNER/NAME".
+    """
+    return workflows.load_model(source, settings, plugins, offline)
 
 
 def describe(
     model: str | None = None,
-    settings: Changes = None,
+    settings: Settings | None = None,
     *,
     config: PathLike | None = None,
     input_shape: Sequence[int] | None = None,
     classes: int | None = None,
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
-) -> Record:
-    """Print and return a model's shapes, parameters and FLOPs. It needs no data set."""
-    chosen = requests.new_config(requests.gather(model, config, settings), plugins)
-    shape = None if input_shape is None else tuple(input_shape)
-    if shape is not None and not (1 <= len(shape) <= 3 and all(1 <= n <= 10**6 for n in shape)):
-        raise InputError("--input_shape takes one to three sizes up to a million, as in 224,224,3.")
-    if classes is not None and not 2 <= classes <= 10**6:
-        raise InputError(f"--classes={classes} is refused: it should be from 2 to a million.")
-    result: Record = _load("workflows.describe", plugins).describe(chosen, shape, classes, offline)
-    return result
+) -> dict[str, Any]:
+    """Print and return a model's shapes, parameters and FLOPs. It needs no data set.
 
-
-def ablate(study: PathLike | None = None, settings: Changes = None, **options: Any) -> Record:
-    """Run a study, named or in a YAML file, and return its results. `settings` go to all arms.
-
-    The options are the command's flags: `config`, `seeds`, `folds`, `budget`, `repeat`, `split`,
-    `dry_run`, `jobs`, `workdir`, `plugins`, `resume` and `offline`.
+    Args:
+        model: As for `train`.
+        input_shape: The shape of one example, such as (224, 224, 3).
+        classes: The number of classes, or the size of a language model's vocabulary.
     """
-    from ffn_lab.studies.request import Request
+    return workflows.describe(
+        model, settings, config, input_shape, classes, plugins, offline
+    ).as_json()
 
-    return Request(study, settings, **options).run()
+
+def ablate(
+    study: PathLike | None = None,
+    settings: Settings | None = None,
+    *,
+    config: PathLike | None = None,
+    seeds: int | None = None,
+    folds: int | None = None,
+    budget: str | None = None,
+    repeat: str | None = None,
+    split: str | None = None,
+    dry_run: bool = False,
+    jobs: int | None = None,
+    workdir: PathLike | None = None,
+    plugins: Sequence[PathLike] = (),
+    resume: bool = False,
+    offline: bool = False,
+    models: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """Run a study, write its report, and return its results. `settings` apply to all arms.
+
+    Args:
+        study: The name of a shipped study, such as "gating", or a YAML file.
+        seeds: How many seeds each arm trains with. The default is 5, or 1 for each fold.
+        folds: Cross-validate over this many folds.
+        budget: The size to match all arms to, such as "params:150k" or "flops:5M", or "none".
+        repeat: Run the whole study at each of several values, as in "model.width=32,64".
+        split: The split that the arms are judged on: "train", "validation" or "test".
+        dry_run: Return the plan and a time estimate, and train nothing.
+        jobs: How many trials run side by side. The default is one for each GPU or core.
+        models: Presets that take the place of the study's arms.
+    """
+    return studies.run(Request(**locals())).as_json()
 
 
 def compare(
-    models: Sequence[str] | None = None, settings: Changes = None, **options: Any
-) -> Record:
-    """Compare presets at equal parameters, each with each. The options are those of `ablate`.
-
-    On a table or on vectors, the default models include a linear one and trees.
-    """
-    from ffn_lab.studies.request import Request
-
-    return Request(known.CONFIGS / "studies" / "compare.yaml", settings, models, **options).run()
-
-
-def report(folder: PathLike, *, split: str | None = None) -> Record:
-    """Write the report of a run or a study again, from its files."""
-    from ffn_lab.report import run_report
-    from ffn_lab.studies import study
-
-    if Path(folder, StudyFolder.MARKER).expanduser().exists():
-        stored = StudyFolder.existing(folder)
-        with stored.writing():
-            return study.report(stored, split and requests.split_name(split))
-    run = RunFolder.existing(folder)
-    with run.writing():
-        return run_report.write(run)
-
-
-def demo(name: str, *, workdir: PathLike | None = None, **options: Any) -> Record:
-    """Print a demonstration's numbers, and write its figures.
-
-    The options are the command's flags: `seed`, `widths`, `weights`, `input` and `activation`.
-    """
-    from ffn_lab.demos.options import check
-
-    name = name.lower()
-    checked, folder = check(name, options), Folder.new(workdir, name)
-    shown = _load(f"demos.{name}", ()).run(checked)
-    paths = [folder.path / "figures" / f"{figure}.png" for figure in shown.figures]
-    with folder.writing():
-        for path, png in zip(paths, shown.figures.values(), strict=True):
-            write_bytes(path, png)
-    say(f"\nFigures: {' '.join(map(str, paths))}")
-    return {"demo": name, **shown.record, "figures": list(map(str, paths))}
-
-
-def _load(module: str, plugins: Sequence[PathLike]) -> Any:
-    """A module that needs TensorFlow."""
-    startup.load_tensorflow()
-    plugin_files.load(plugins)
-    return importlib.import_module(f"ffn_lab.{module}")
-
-
-def _trained(
-    name: PathLike,
-    changes: Changes,
-    plugins: Sequence[PathLike],
-    offline: bool,
+    models: Sequence[str] | None = None,
+    settings: Settings | None = None,
     *,
-    needs_data: bool = False,
-    also_free: tuple[str, ...] = (),
-) -> tuple[RunFolder | Checkpoint, Config]:
-    """A trained model and its settings, with the changes that leave its weights' meaning alone."""
-    given = requests.gather(None, None, changes)
-    if not architectures.is_checkpoint(str(name)):
-        folder = RunFolder.existing(name)
-        return folder, requests.reopened_config(folder.config(), given, plugins, also_free)
-    if needs_data and "data.dataset" not in given:
-        raise InputError(f"{name} comes with no data. Add --dataset.")
-    checkpoint = Checkpoint(str(name), offline)
-    own = known.validate(architectures.read(checkpoint).settings | {"train.batch_size": 8})
-    return checkpoint, requests.reopened_config(own, given, plugins, (*also_free, "model.context"))
+    config: PathLike | None = None,
+    seeds: int | None = None,
+    folds: int | None = None,
+    budget: str | None = None,
+    repeat: str | None = None,
+    split: str | None = None,
+    dry_run: bool = False,
+    jobs: int | None = None,
+    workdir: PathLike | None = None,
+    plugins: Sequence[PathLike] = (),
+    resume: bool = False,
+    offline: bool = False,
+) -> dict[str, Any]:
+    """Compare presets at equal parameters, each against each. The options are those of `ablate`.
+
+    Args:
+        models: The presets. The default is plain, residual and mixer. On a table or on vectors, a
+            linear model and gradient-boosted trees join them.
+    """
+    return studies.run(Request(study=COMPARE, **locals())).as_json()
+
+
+def report(folder: PathLike, *, split: str | None = None) -> dict[str, Any]:
+    """Write the report of a run or a study again from its files, without training.
+
+    Args:
+        folder: The folder of the run or the study.
+        split: Judge a study's arms on this split, such as "test" for the final table.
+    """
+    return studies.report(folder, split).as_json()
+
+
+def demo(
+    name: str,
+    *,
+    workdir: PathLike | None = None,
+    seed: int | None = None,
+    widths: str | Sequence[int] | None = None,
+    weights: PathLike | Sequence[Mapping[str, Any]] | None = None,
+    input: str | Sequence[float] | None = None,
+    activation: str | None = None,
+) -> dict[str, Any]:
+    """Print the numbers of a small exact demonstration, and write its figures.
+
+    Args:
+        name: "xor", "collapse", "forward", "regions" or "approximation".
+        seed: The seed of any random weights.
+        widths: The widths of the input, the hidden layers and the output, such as [2, 3, 1].
+        weights: The layers, each as {"w": matrix, "b": bias} with the matrix as output × input.
+            It may also be YAML text, or a file of it.
+        input: The input vector.
+        activation: The activation of the hidden layers.
+    """
+    return demos.run(**locals()).as_json()

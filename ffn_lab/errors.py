@@ -1,12 +1,21 @@
-"""The ways a command ends without a result, each with its exit status."""
+"""The ways that a command can end without a result. Each error has an `exit_status`."""
 
 import difflib
 import signal
 from collections.abc import Iterable
 
+__all__ = [
+    "DataUnavailableError",
+    "DivergedError",
+    "InputError",
+    "InterruptError",
+    "LabError",
+    "RunError",
+]
+
 
 class LabError(Exception):
-    """Something that the user is told in one message, with no traceback."""
+    """The base of the others. A command prints its message, with no traceback."""
 
     exit_status = 1
 

@@ -1,30 +1,63 @@
+import functools
+import gc
 import os
 import socket
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from ffn_lab import startup
+import tests.processes  # noqa: F401  (it notes which GPUs the user shows)
+from ffn_lab.system import startup
+
+# The tests in these folders run on made-up scores, and without TensorFlow.
+WITHOUT_TENSORFLOW = [Path(__file__).parent / name for name in ("studies", "report", "config")]
 
 os.environ.pop("TF_CONFIG", None)
-# Compiling takes most of the time of these tiny models, and optimising takes most of that.
+# Compiling takes most of the time of these tiny models, and optimising takes much of that.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-startup.load_tensorflow()
-
-import tensorflow as tf  # noqa: E402
-
-import tests.support  # noqa: E402, F401  (it notes which GPUs the user shows)
-
-# Devices can be divided only before TensorFlow's first operation. Any GPU is hidden from this
-# process and from those that it starts, unless a test marked `gpu` passes WITH_GPUS on.
-tf.config.set_visible_devices([], "GPU")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
-)
-
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collectstart(collector):
+    if isinstance(collector, pytest.Module) and collector.path.parent not in WITHOUT_TENSORFLOW:
+        set_up_tensorflow()
+
+
+@functools.cache
+def set_up_tensorflow():
+    startup.load_tensorflow()
+    import tensorflow as tf
+
+    # Any GPU is hidden from this process and from those that it starts.
+    tf.config.set_visible_devices([], "GPU")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Devices can be divided only before TensorFlow's first operation.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
+    )
+    share_trainers()
+    gc.freeze()  # Every full collection would go through TensorFlow's million objects again.
+
+
+def share_trainers():
+    """A session keeps its last compiled trainer. The tests keep them all, across sessions."""
+    from ffn_lab.layers import registry
+    from ffn_lab.workflows import session
+
+    compile_trainer, trainers = session.compile_trainer, {}
+
+    def shared(config, data, cluster):
+        key = (
+            session.compiled_as(config, data, cluster),
+            registry.USER_BLOCKS.get(config.model.block),
+        )
+        if key not in trainers:
+            trainers[key] = compile_trainer(config, data, cluster)
+        return trainers[key]
+
+    session.compile_trainer = shared
 
 
 @pytest.fixture(autouse=True)

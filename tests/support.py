@@ -6,25 +6,21 @@ import functools
 import gzip
 import http.server
 import json
-import os
-import socket
 import struct
-import subprocess
-import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
 
-from ffn_lab import settings
-from ffn_lab.config import RuntimeConfig
-from ffn_lab.records import RunFolder
+from ffn_lab.config import DataConfig, RuntimeConfig, precedence
+from ffn_lab.data import sources
+from ffn_lab.models import builder
 from ffn_lab.training import batches, checkpoints, cluster
+from ffn_lab.workflows import train
 from ffn_lab.workflows.session import Session
 
 ROOT = Path(__file__).parent.parent
-WITH_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
+STORED = ROOT / "tests" / "stored"
 TINY = {
     "model.name": "residual",
     "model.width": 16,
@@ -41,11 +37,9 @@ def as_flags(changes):
 
 def ready(changes, replicas=1):
     """A trainer at its first weights, and its prepared run."""
-    from ffn_lab.models import builder
-
     session = Session(cluster.start(RuntimeConfig(device="cpu", replicas=replicas)))
-    run = session.prepare(settings.resolve(TINY | changes))
-    trainer = session.trainer(run)
+    run = train.prepare(session, precedence.resolve(TINY | changes))
+    trainer = session.trainer(run.config, run.data)
     core = builder.build_core(run.config.model, run.data.spec, seed=run.config.seed)
     trainer.state.reset(core)
     return trainer, run, core
@@ -117,9 +111,6 @@ def image_folder(folder, count=60, shape=(6, 8), seed=0):
 
 
 def load(dataset, **keys):
-    from ffn_lab.config import DataConfig
-    from ffn_lab.data import sources
-
     return sources.load(DataConfig(dataset=str(dataset), **keys))[0]
 
 
@@ -145,53 +136,29 @@ def serving(folder):
             server.shutdown()
 
 
-def launch(*arguments, env=None, **options):
-    """run.py in a process of its own."""
-    env = os.environ | {"FFN_LAB_OFFLINE": "1"} | (env or {})
-    return subprocess.Popen(
-        [sys.executable, str(ROOT / "run.py"), *map(str, arguments)],
-        env={name: value for name, value in env.items() if value is not None},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        **options,
+def summary_of(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def assert_keeps_keys(command, result):
+    """Its --json has every key that format 1's had."""
+    expected = json.loads((STORED / "json_keys_format_1.json").read_text())[command]
+    lost = set(expected) - key_paths(result)
+    assert not lost, lost
+
+
+def key_paths(value, prefix=""):
+    if isinstance(value, list):
+        return set().union(*(key_paths(item, prefix) for item in value))
+    items = value.items() if isinstance(value, dict) else ()
+    return set().union(
+        *({prefix + key} | key_paths(item, f"{prefix}{key}/") for key, item in items)
     )
-
-
-def finish(process, status=0, timeout=300):
-    try:
-        out, err = process.communicate(timeout=timeout)
-    finally:
-        process.kill()
-    assert process.returncode == status, out + err
-    assert "Traceback" not in err
-    return out, err
-
-
-def wait_for(condition, *processes, timeout=200):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        for process in processes:
-            assert process.poll() is None, process.communicate()
-        if time.monotonic() > deadline:
-            for process in processes:
-                process.kill()
-            raise TimeoutError
-        time.sleep(0.01)
-
-
-def worker_environments(count=2):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    addresses = [f"127.0.0.1:{s.getsockname()[1]}" for s in sockets]
-    for s in sockets:
-        s.close()
-    tasks = ({"type": "worker", "index": index} for index in range(count))
-    return [{"TF_CONFIG": json.dumps({"cluster": {"worker": addresses}, "task": t})} for t in tasks]
 
 
 def metrics(folder):
     """metrics.jsonl without its timings."""
-    lines = RunFolder(folder).lines("metrics")
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return [{k: v for k, v in line.items() if k != "examples_per_second"} for line in lines]
 
 

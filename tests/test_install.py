@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, finish, launch
+from tests.processes import ROOT, finish, launch
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +38,8 @@ def test_a_wheel_and_a_git_install_each_train_on_a_bare_machine(tmp_path):
     not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist"
 )
 def test_the_residual_preset_learns_fashion_mnist(tmp_path):
-    out, _ = finish(launch("--model=residual", f"--workdir={tmp_path}", "--json"))
+    out, _ = finish(
+        launch("--model=residual", f"--workdir={tmp_path}", "--json", env={"XLA_FLAGS": None})
+    )
     test = json.loads(out)["test"]
     assert test["examples"] == 10_000 and test["accuracy"] >= 0.885

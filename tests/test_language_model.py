@@ -11,24 +11,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax, softmax
 
-from ffn_lab import api, cli, layers, settings
-from ffn_lab.config import DataConfig
-from ffn_lab.data import sources, text
+from ffn_lab import api, cli, layers
+from ffn_lab.config import DataConfig, precedence
+from ffn_lab.data import sources
+from ffn_lab.data.text import tokenizers, windows
 from ffn_lab.errors import InputError
 from ffn_lab.layers.attention import SelfAttention
 from ffn_lab.models import builder
 from ffn_lab.probes import weights
 from ffn_lab.probes.taps import Anatomy
-from ffn_lab.records import RunFolder
-from ffn_lab.spec import DataSpec
-from tests.support import ready, serving, take_steps, verses
+from ffn_lab.records.folders import RunFolder
+from ffn_lab.records.spec import DataSpec
+from tests.support import assert_keeps_keys, ready, serving, summary_of, take_steps, verses
 
 SMALL = {"model.width": 16, "model.depth": 1, "model.heads": 2, "model.context": 12}
 SPEC = DataSpec(name="toy", input_shape=(12,), classes=tuple("abcdefg"), tokens="characters")
 
 
 def small_core(**changes):
-    config = settings.resolve(SMALL | {"data.dataset": "any.txt"} | changes)
+    config = precedence.resolve(SMALL | {"data.dataset": "any.txt"} | changes)
     core = builder.build_core(config.model, SPEC, seed=0)
     random = np.random.default_rng(0)
     core.set_weights([random.normal(0, 0.5, w.shape) for w in core.get_weights()])
@@ -111,8 +112,8 @@ def test_the_last_tenth_is_held_out_and_each_of_its_tokens_is_predicted_once(
     content, context, kind
 ):
     content = f"ab{content}".encode()
-    data = text.dataset("toy", "", content, kind, context)
-    ids = text.tokenizer_of(data.spec).encode(content)
+    data = windows.dataset("toy", "", content, kind, context)
+    ids = tokenizers.tokenizer_of(data.spec).encode(content)
     cut = int(0.9 * len(ids))
     validation, test = (split.labels[split.labels >= 0] for split in (data.validation, data.test))
     assert [*validation, *test] == list(ids[cut:]) and abs(len(validation) - len(test)) <= 1
@@ -120,13 +121,13 @@ def test_the_last_tenth_is_held_out_and_each_of_its_tokens_is_predicted_once(
     assert [*data.train.take(last)[0], data.train.labels[-1, -1]] == list(
         ids[cut - context - 1 : cut]
     )
-    assert text.tokenizer_of(data.spec).decode(ids).encode() == content
+    assert tokenizers.tokenizer_of(data.spec).decode(ids).encode() == content
 
 
 def test_a_mark_and_line_ends_make_no_difference_and_another_encoding_is_named():
     clean = "café au lait\n" * 20
     specs = [
-        text.dataset("toy", "", content, "characters", 4).spec
+        windows.dataset("toy", "", content, "characters", 4).spec
         for content in (
             clean.encode(),
             clean.encode("utf-8-sig"),
@@ -135,7 +136,7 @@ def test_a_mark_and_line_ends_make_no_difference_and_another_encoding_is_named()
     ]
     assert specs[0] == specs[1] == specs[2]
     with pytest.raises(InputError, match="not UTF-8"):
-        text.dataset("toy", "", clean.encode("cp1252"), "characters", 4)
+        windows.dataset("toy", "", clean.encode("cp1252"), "characters", 4)
 
 
 def test_tfds_gives_the_same_data_as_the_file(tmp_path, monkeypatch):
@@ -149,11 +150,13 @@ def test_tfds_gives_the_same_data_as_the_file(tmp_path, monkeypatch):
             tfds.download.DownloadManager, "download", lambda self, _: original(self, url)
         )
         data, _ = sources.load(DataConfig(dataset="tiny_shakespeare", data_dir=str(tmp_path)))
-    assert data.spec.fingerprint == text.dataset("", "", content, "characters", 64).spec.fingerprint
+    assert (
+        data.spec.fingerprint == windows.dataset("", "", content, "characters", 64).spec.fingerprint
+    )
 
 
 def test_the_loss_is_that_of_the_saved_model_and_nears_the_texts_entropy(run):
-    test = RunFolder(run).summary()["test"]
+    test = summary_of(run)["test"]
     data, _ = sources.load(RunFolder(run).config().data, context=12)
     logits = keras.saving.load_model(run / "model.keras")(data.test.take(np.arange(len(data.test))))
     labels = data.test.labels
@@ -192,6 +195,7 @@ def test_predict_continues_a_prompt(run, capsys):
 
 def test_inspect_shows_passages_as_text(run):
     result = api.inspect(run)
+    assert_keeps_keys("inspect_text", result)
     before, token = result["units"][0]["units"][0]["passages"][0]
     assert before + token in (run.parent / "verses.txt").read_text(encoding="utf-8")
     page = (run / "inspect.html").read_text()

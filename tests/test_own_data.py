@@ -13,8 +13,16 @@ from sklearn import metrics
 from ffn_lab import api, cli
 from ffn_lab.errors import InputError
 from ffn_lab.layers.columns import ColumnFeatures, ColumnTokens
-from ffn_lab.records import RunFolder
-from tests.support import ROOT, TINY, image_folder, load, shops, write_table
+from tests.support import (
+    ROOT,
+    TINY,
+    assert_keeps_keys,
+    image_folder,
+    load,
+    shops,
+    summary_of,
+    write_table,
+)
 
 PENGUINS = ROOT.parent / "shared" / "data" / "penguins.csv"
 SMALL = TINY | {"train.steps": 150, "train.learning_rate": 0.02, "probes.count": 1}
@@ -49,6 +57,7 @@ def runs(tmp_path_factory):
 def test_predict_and_evaluate_agree_with_scikit_learn(runs):
     folder, new = runs
     found = api.predict(folder / "kind", folder / "new.csv")["predictions"]
+    assert_keeps_keys("predict", {"predictions": found})
     truth, answers = [row[4] for row in new], [row["class"] for row in found]
     scores = api.evaluate(folder / "kind", {"data.dataset": folder / "new.csv"})
     assert scores["examples"] == 50 and scores["accuracy"] > 0.85
@@ -77,6 +86,7 @@ def test_exported_and_saved_models_give_what_predict_does_without_the_lab(runs):
         "staff_day": [float(text or "nan") for text in staff],
     }
     exports = [api.export(folder / target) for target in ("kind", "rent")]
+    assert_keeps_keys("export_table", exports[0])
     assert [i["column"] for i in exports[0]["inputs"]] == shops(0)[0][:4]
     request = json.dumps([(export["output"], raw) for export in exports])
     alone = subprocess.run(
@@ -117,7 +127,8 @@ def test_the_command_writes_csv_in_input_order_and_keeps_text_as_text(runs, tmp_
 @pytest.mark.parametrize(("target", "probe"), [("kind", "probe_accuracy"), ("rent", "probe_r2")])
 def test_inspect_shows_a_tables_rows(runs, target, probe):
     result = api.inspect(runs[0] / target)
-    stored = RunFolder(runs[0] / target).summary()["validation"]
+    assert_keeps_keys({"kind": "inspect_table", "rent": "inspect_reg"}[target], result)
+    stored = summary_of(runs[0] / target)["validation"]
     assert result["loss"] == pytest.approx(stored["loss"], rel=1e-3)
     assert result["blocks"][-1][probe] > 0.8
     page = (runs[0] / target / "inspect.html").read_text()
@@ -169,13 +180,14 @@ def test_trees_equal_scikit_learns_own_on_the_same_rows(tmp_path):
     y = 100 * x[:, 0] * x[:, 1]
     np.savez(tmp_path / "a.npz", x=x, y=y)
     summary = api.train("trees", {"data.dataset": tmp_path / "a.npz"}, workdir=tmp_path / "run")
+    assert_keeps_keys("train_trees", summary)
     data = load(tmp_path / "a.npz")
     train, validation, test = data.train.index, data.validation.index, data.test.index
     trees = HistGradientBoostingRegressor(max_iter=2000, early_stopping=True, n_iter_no_change=30)
     trees.fit(x[train], y[train], X_val=x[validation], y_val=y[validation])
     expected = metrics.root_mean_squared_error(y[test], trees.predict(x[test]))
     assert summary["test"]["rmse"] == pytest.approx(expected, rel=1e-3)
-    with pytest.raises(InputError, match="Trees are no Keras model"):
+    with pytest.raises(InputError, match="Trees are not a Keras model"):
         api.predict(tmp_path / "run", tmp_path / "a.npz")
 
 
@@ -187,7 +199,7 @@ def test_compare_cross_validates_stacks_against_a_linear_model_and_trees(tmp_pat
     names = [arm["name"] for arm in results["arms"]]
     assert names == ["plain", "residual", "mixer", "linear", "trees"] and results["split"] == "test"
     for arm in results["arms"]:
-        tests = [RunFolder(tmp_path / "s" / t["folder"]).summary()["test"] for t in arm["trials"]]
+        tests = [summary_of(tmp_path / "s" / t["folder"])["test"] for t in arm["trials"]]
         assert sum(test["examples"] for test in tests) == 240
         assert arm["values"] == [test["accuracy"] for test in tests] and arm["mean"] > 0.7
         assert arm["balanced_accuracy"]["values"] == [test["balanced_accuracy"] for test in tests]

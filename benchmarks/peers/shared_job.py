@@ -5,7 +5,8 @@ import sys
 
 import numpy as np
 
-from ffn_lab import settings, startup
+from ffn_lab.config import precedence, settings
+from ffn_lab.system import startup
 
 
 def main() -> None:
@@ -13,10 +14,13 @@ def main() -> None:
     startup.load_tensorflow()
     from ffn_lab.config import RuntimeConfig
     from ffn_lab.training import cluster
+    from ffn_lab.workflows import train
     from ffn_lab.workflows.session import Session
 
     session = Session(cluster.start(RuntimeConfig()))
-    runs = {name: session.prepare(settings.resolve(given)) for name, given in cases.items()}
+    runs = {
+        name: train.prepare(session, precedence.resolve(given)) for name, given in cases.items()
+    }
     data = next(iter(runs.values())).data
     splits = {"train": data.train, "val": data.validation, "test": data.test}
     arrays = {f"x_{name}": split.take(np.arange(len(split))) for name, split in splits.items()}
@@ -25,7 +29,7 @@ def main() -> None:
     shared["gpus"] = session.cluster.replicas if session.cluster.kind == "GPU" else 0
     shared["device"] = session.cluster.devices.name
     jobs = {
-        name: shared | run.cost.totals() | {"config": settings.as_settings(run.config)}
+        name: shared | run.size().as_json() | {"config": settings.as_settings(run.config)}
         for name, run in runs.items()
     }
     print(json.dumps(jobs))

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 from rounds import Rounds
 
-from ffn_lab import settings
+from ffn_lab.config import settings
 from ffn_lab.models import builder
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.spec import DataSpec
 
 
 def strategy_for(replicas: int, kind: str) -> tf.distribute.Strategy:

@@ -7,21 +7,22 @@ from pathlib import Path
 
 from rounds import Rounds
 
-from ffn_lab import settings, startup
-from ffn_lab.records import RunFolder
+from ffn_lab.config import precedence
+from ffn_lab.records.folders import RunFolder
+from ffn_lab.system import startup
 
 
 def main() -> None:
     job = json.loads(sys.argv[1])
     endless = {"train.steps": 200_000, "train.evaluate_every": 200_000, "probes.enabled": False}
-    config = settings.resolve(job["settings"] | endless | {"train.precision": job["precision"]})
+    config = precedence.resolve(job["settings"] | endless | {"train.precision": job["precision"]})
     startup.load_tensorflow()
     from ffn_lab.training import cluster
     from ffn_lab.workflows import session, train
 
     running = session.Session(cluster.start(config.runtime))
-    run = running.prepare(config)
-    rounds, done = Rounds(run.cost.params), 0
+    run = train.prepare(running, config)
+    rounds, done = Rounds(run.size().params), 0
 
     def on_progress(step: int) -> None:
         nonlocal done
@@ -29,7 +30,7 @@ def main() -> None:
         done = step
 
     folder = RunFolder(Path(tempfile.mkdtemp(dir=job["folder"])))
-    train.execute(running, run, folder, resume=False, on_progress=on_progress)
+    run.execute(folder, resume=False, on_progress=on_progress)
 
 
 if __name__ == "__main__":

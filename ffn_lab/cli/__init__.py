@@ -51,8 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: list[str]) -> None:
-    from ffn_lab import records
     from ffn_lab.cli import flags
+    from ffn_lab.records import files
 
     if arguments == ["--version"]:
         print(f"FFN Lab {__version__}")
@@ -73,7 +73,7 @@ def _run(arguments: list[str]) -> None:
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
         result = command.run(options)
     if options.json:
-        print(records.to_json(result))
+        print(files.to_json(result))
 
 
 def _terminate(number: int, _: object) -> None:

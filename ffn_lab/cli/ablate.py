@@ -12,13 +12,13 @@ from typing import Any
 
 from ffn_lab import api
 from ffn_lab.cli import flags
-from ffn_lab.records import Record
+from ffn_lab.records.base import Json
 
 ARGUMENT = "[STUDY]"
 FLAGS = (*flags.STUDY, "workdir", "resume", *flags.DATA, *flags.RECIPE, "device", "replicas")
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     return api.ablate(options.argument, options.settings, **study_options(options))
 
 

@@ -1,4 +1,4 @@
-"""Compare plain, residual and mixer stacks at equal parameters, each at its own best rate.
+"""Compare plain, residual and mixer stacks at equal parameters, each at its best learning rate.
 
 On a table or on vectors, a linear model and gradient-boosted trees join them.
 
@@ -12,12 +12,12 @@ from types import SimpleNamespace
 
 from ffn_lab import api
 from ffn_lab.cli import ablate
-from ffn_lab.records import Record
+from ffn_lab.records.base import Json
 
 ARGUMENT = ""
 FLAGS = ("models", *ablate.FLAGS)
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     models = options.models and options.models.replace(",", " ").split()
     return api.compare(models, options.settings, **ablate.study_options(options))

@@ -12,11 +12,11 @@ python run.py demo forward --widths=2,4,1 --input=0.5,-1 --activation=sigmoid
 from types import SimpleNamespace
 
 from ffn_lab import api
-from ffn_lab.records import Record
+from ffn_lab.records.base import Json
 
 ARGUMENT = "NAME"
 FLAGS = ("widths", "weights", "input", "activation", "seed", "workdir")
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     return api.demo(options.argument, **{name: getattr(options, name) for name in FLAGS})

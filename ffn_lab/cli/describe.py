@@ -12,13 +12,13 @@ from types import SimpleNamespace
 from ffn_lab import api
 from ffn_lab.cli import flags
 from ffn_lab.errors import InputError
-from ffn_lab.records import Record
+from ffn_lab.records.base import Json
 
 ARGUMENT = ""
 FLAGS = ("model", "input_shape", "classes", "config", "set", "plugin", *flags.DATA)
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     text = options.input_shape
     try:
         shape = (

@@ -9,14 +9,15 @@ from types import SimpleNamespace
 
 from ffn_lab import api
 from ffn_lab.cli import flags
-from ffn_lab.records import Record
+from ffn_lab.records.base import Json
+from ffn_lab.records.run import Scores
 from ffn_lab.report import tables
 
 ARGUMENT = "RUN"
 FLAGS = ("split", *flags.DATA, "set", "plugin", "batch_size", "precision", "device", "replicas")
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     result = api.evaluate(
         options.argument,
         options.settings,
@@ -25,5 +26,5 @@ def run(options: SimpleNamespace) -> Record:
         offline=options.offline,
     )
     label = "Overall" if result["split"] == "all" else result["split"].capitalize()
-    print(f"{label} {tables.scores(result)} of {result['dataset']}")
+    print(f"{label} {tables.scores(Scores(**result))} of {result['dataset']}")
     return result

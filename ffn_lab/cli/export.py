@@ -7,13 +7,13 @@ python run.py export runs/NAME --output=served/1
 from types import SimpleNamespace
 
 from ffn_lab import api
-from ffn_lab.records import Record
+from ffn_lab.records.base import Json
 
 ARGUMENT = "RUN"
 FLAGS = ("output", "plugin", "offline")
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     result = api.export(
         options.argument, output=options.output, plugins=options.plugin, offline=options.offline
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from absl import flags as absl
 
-from ffn_lab import settings
+from ffn_lab.config import settings
 from ffn_lab.errors import InputError, suggestion
 
 
@@ -51,7 +51,7 @@ FLAGS = {
         define=absl.DEFINE_multi_string,
     ),
     "workdir": Flag("DIR", "where to write (default: a new folder under runs/)"),
-    "resume": _switch("go on with what --workdir holds"),
+    "resume": _switch("continue the run or the study in --workdir"),
     "profile": _switch("trace a few steps, for TensorBoard's Profile tab"),
     "seed": Flag("N", "the seed of the weights, the batches and dropout (default: 0)", "seed"),
     "epochs": Flag("N", "passes over the training split", "train.epochs"),
@@ -63,21 +63,23 @@ FLAGS = {
     "replicas": Flag("N", "N GPUs, or N logical CPU devices, on each machine", "runtime.replicas"),
     "precision": Flag(
         "auto|float32|bfloat16|float16",
-        "auto is float32, the fastest on the devices measured",
+        "auto is float32, which was the fastest on the CPUs measured",
         "train.precision",
     ),
     "models": Flag("A,B,...", "the models to compare (default: plain,residual,mixer)"),
-    "seeds": Flag("N", "seeds an arm (default: 5, or 1 a fold)", define=absl.DEFINE_integer),
+    "seeds": Flag("N", "seeds per arm (default: 5, or 1 per fold)", define=absl.DEFINE_integer),
     "folds": Flag(
         "K", "cross-validate: test on each Kth of the data in turn", define=absl.DEFINE_integer
     ),
     "output": Flag("PATH", "where to write; it must not exist yet"),
     "budget": Flag(
         "params:150k|flops:5M|params|flops|none",
-        "size every arm to this by its width; with no amount, to the smallest arm",
+        "choose each arm's width so that it has this size; by default, that of the smallest arm",
     ),
     "jobs": Flag(
-        "N", "trials side by side (default: one a GPU, or one a core)", define=absl.DEFINE_integer
+        "N",
+        "how many trials run at once (default: one per GPU, or one per core)",
+        define=absl.DEFINE_integer,
     ),
     "dry_run": _switch("print the plan and a time estimate, and write nothing"),
     "split": Flag("train|validation|test", "the split to score"),
@@ -85,7 +87,7 @@ FLAGS = {
     "classes": Flag("N", "the number of classes", define=absl.DEFINE_integer),
     "init_from": Flag(
         "RUN|DIR|hf:NAME",
-        "start from one of our runs, or from a Mixer in timm's format",
+        "start from the weights of a run, or from a Mixer in timm's format",
         "model.init_from",
     ),
     "repeat": Flag(
@@ -102,7 +104,7 @@ FLAGS = {
         "'[{w: [[1, 1], [1, 1]], b: [0, -1]}, {w: [[1, -2]]}]'",
     ),
     "input": Flag("X1,X2", "the input vector"),
-    "activation": Flag("NAME", "of the hidden layers (default: tanh)"),
+    "activation": Flag("NAME", "the activation of the hidden layers (default: tanh)"),
     "offline": _switch("never use the network (or FFN_LAB_OFFLINE=1)"),
     "json": _switch("print the result as one JSON object, alone on standard output"),
     "verbose": _switch("show TensorFlow's own log lines (or FFN_LAB_VERBOSE=1)"),

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 
 from ffn_lab import api
 from ffn_lab.cli import flags
-from ffn_lab.console import show_table
-from ffn_lab.records import Record
+from ffn_lab.records.base import Json
+from ffn_lab.records.run import Scores
 from ffn_lab.report import tables
+from ffn_lab.system.console import show_table
 
 ARGUMENT = "RUN"
 FLAGS = ("split", *flags.DATA, "set", "plugin", "workdir", "device")
@@ -24,7 +25,7 @@ _COLUMNS = {
 }
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     result = api.inspect(
         options.argument,
         options.settings,
@@ -44,6 +45,6 @@ def run(options: SimpleNamespace) -> Record:
     ]
     if rows:
         show_table(["block", "kind", *(key.replace("_", " ") for key in columns)], rows, left=2)
-    print(f"With every block: {tables.scores(result)}")
+    print(f"With every block: {tables.scores(Scores(**result))}")
     print(f"Page: {result['page']}")
     return result

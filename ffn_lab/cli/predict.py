@@ -8,7 +8,8 @@ python run.py predict runs/NAME "ROMEO:" --length=100
 from types import SimpleNamespace
 
 from ffn_lab import api
-from ffn_lab.records import Record
+from ffn_lab.records.answers import Predictions
+from ffn_lab.records.base import Json
 from ffn_lab.report import tables
 
 ARGUMENT = "RUN INPUT..."
@@ -25,7 +26,7 @@ FLAGS = (
 )
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     names = ("length", "temperature")
     result = api.predict(
         options.argument,
@@ -42,5 +43,5 @@ def run(options: SimpleNamespace) -> Record:
     elif "prompt" in predictions[0]:
         print("\n\n".join(item["prompt"] + item["continuation"] for item in predictions))
     elif not options.json:
-        print(tables.predictions(predictions).replace("\r\n", "\n"), end="")
+        print(tables.predictions(Predictions(**result)).replace("\r\n", "\n"), end="")
     return result

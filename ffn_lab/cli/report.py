@@ -6,11 +6,11 @@ python run.py report runs/NAME --split=test
 from types import SimpleNamespace
 
 from ffn_lab import api
-from ffn_lab.records import Record
+from ffn_lab.records.base import Json
 
 ARGUMENT = "DIR"
 FLAGS = ("split",)
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     return api.report(options.argument, split=options.split)

@@ -9,10 +9,12 @@ import importlib.util
 import shlex
 from types import SimpleNamespace
 
-from ffn_lab import api, startup
+from ffn_lab import api
 from ffn_lab.cli import flags
-from ffn_lab.records import Record
+from ffn_lab.records.base import Json
+from ffn_lab.records.run import Scores
 from ffn_lab.report import tables
+from ffn_lab.system import startup
 
 ARGUMENT = ""
 FLAGS = (
@@ -28,7 +30,7 @@ FLAGS = (
 )
 
 
-def run(options: SimpleNamespace) -> Record:
+def run(options: SimpleNamespace) -> Json:
     summary = api.train(
         options.model,
         options.settings,
@@ -42,10 +44,10 @@ def run(options: SimpleNamespace) -> Record:
     if "diagnosis" in summary:
         print(summary["diagnosis"])
     print(
-        f"Validation {tables.scores(summary['validation'])}, "
+        f"Validation {tables.scores(Scores(**summary['validation']))}, "
         f"at its best step, {summary['best_step']:,}"
     )
-    print(f"Test {tables.scores(summary['test'])} of {summary['dataset']}")
+    print(f"Test {tables.scores(Scores(**summary['test']))} of {summary['dataset']}")
     if startup.place_in_job()[0] == 0:
         print(f"Folder: {summary['workdir']}")
         if summary["params"] is not None:  # Trees have no curves.

@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from ffn_lab import kinds
-from ffn_lab.config import DataConfig
+from ffn_lab.config import DataConfig, kinds
 from ffn_lab.data import targets
 from ffn_lab.data.rows import InMemory, Source, Split
 from ffn_lab.errors import InputError, first_line
-from ffn_lab.spec import DataSpec, dimensions
+from ffn_lab.records.spec import DataSpec, dimensions
 
 MAX_BYTES = 8 * 2**30
 _MOST_NUMBERED_CLASSES = 1000

@@ -10,7 +10,7 @@ from ffn_lab.config import DataConfig
 from ffn_lab.data import splits, targets
 from ffn_lab.data.rows import Dataset, InMemory, Source, Split
 from ffn_lab.errors import InputError
-from ffn_lab.spec import DataSpec, dimensions
+from ffn_lab.records.spec import DataSpec, dimensions
 
 UNBALANCED = 1.5  # The commonest class over the rarest.
 _STATISTICS_VALUES = 2**22
@@ -44,12 +44,13 @@ def _fitted(source: Source, train: Split, config: DataConfig) -> DataSpec:
         counts = np.bincount(source.train.labels)
         facts["unbalanced"] = bool(counts.max() >= UNBALANCED * counts[counts > 0].min())
     elif config.label_noise:
-        raise InputError("data.label_noise draws classes, and this is a regression. Leave it out.")
+        raise InputError("data.label_noise needs classes, and this is a regression. Leave it out.")
     else:
         facts |= {"target_mean": train.labels.mean(), "target_std": train.labels.std() or 1.0}
     if source.features:
-        facts |= source.features.fit(train.index) | {"target": source.target}
-        return DataSpec(input_shape=(len(facts["columns"]),), input_dtype="float32", **facts)
+        columns, mean, std = source.features.fit(train.index)
+        facts |= {"columns": columns, "mean": mean, "std": std, "target": source.target}
+        return DataSpec(input_shape=(len(columns),), input_dtype="float32", **facts)
     examples = _examples(train)
     channels = examples.reshape(-1, examples.shape[-1]).T
     if not np.isfinite(channels).all():

@@ -3,7 +3,7 @@
 import textwrap
 
 from ffn_lab.data.rows import Dataset
-from ffn_lab.spec import Column, DataSpec, dimensions
+from ffn_lab.records.spec import Column, DataSpec, dimensions
 
 _MOST_CLASSES, _MOST_COLUMNS = 12, 60
 
@@ -16,7 +16,7 @@ def lines(data: Dataset) -> list[str]:
     if spec.tokens:
         validation, test = (int((s.labels >= 0).sum()) for s in (data.validation, data.test))
         sizes, unit = (int(data.counts.sum()), validation, test), "tokens"
-        kind = f"{len(spec.classes)} kinds of {spec.tokens}"
+        kind = f"a vocabulary of {len(spec.classes)} {spec.tokens}"
     first = (
         f"Data: {spec.name} ({data.origin}), {kind}; {sizes[0]:,} training, "
         f"{sizes[1]:,} validation and {sizes[2]:,} test {unit}, "
@@ -31,8 +31,8 @@ def _target(data: Dataset) -> str:
     spec = data.spec
     if not spec.classes:
         return (
-            f"Target: {spec.target or 'y'}, with a mean of {spec.target_mean:.5g} and a deviation "
-            f"of {spec.target_std:.5g} in training"
+            f"Target: {spec.target or 'y'}, with a mean of {spec.target_mean:.5g} and a standard "
+            f"deviation of {spec.target_std:.5g} in training"
         )
     counts = [f"{name} ({n:,})" for name, n in zip(spec.classes, data.counts, strict=False)]
     return f"Classes{f' of {spec.target}' * bool(spec.target)} in training: " + _first_of(

@@ -11,10 +11,11 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
-from ffn_lab.spec import DataSpec
+from ffn_lab.errors import RunError
+from ffn_lab.records.spec import DataSpec
 
 if TYPE_CHECKING:
-    from ffn_lab.data.table_columns import Features
+    from ffn_lab.data.tables.columns import Features
 
 DEFAULT_IMAGE_SIZE = 64  # For images that differ in size.
 
@@ -40,9 +41,14 @@ class Streamed:
     decode: Callable[[tf.Tensor], Any]
 
     def read(self, batches: Iterable[np.ndarray]) -> Iterator[Any]:
+        failures: list[OSError] = []
+
         def records() -> Iterator[np.ndarray]:
-            # As objects, since NumPy's own strings lose their trailing zero bytes.
-            return (np.array(self.fetch(indices), object) for indices in batches)
+            try:
+                # As objects, since NumPy's own strings lose their trailing zero bytes.
+                yield from (np.array(self.fetch(indices), object) for indices in batches)
+            except OSError as error:  # `tf.data` would bury it in an error of its own.
+                failures.append(error)
 
         def decoded(batch: tf.Tensor) -> tf.data.Dataset:
             examples = tf.data.Dataset.from_tensor_slices(batch).map(self.decode, tf.data.AUTOTUNE)
@@ -50,7 +56,12 @@ class Streamed:
 
         signature = tf.TensorSpec([None], tf.string)
         dataset = tf.data.Dataset.from_generator(records, output_signature=signature)
-        return dataset.flat_map(decoded).prefetch(1).as_numpy_iterator()
+        yield from dataset.flat_map(decoded).prefetch(1).as_numpy_iterator()
+        for error in failures:
+            raise RunError(
+                f"Cannot read {error.filename or 'the data'}: {error.strerror}. "
+                "Restore it; a run can then go on with --resume."
+            ) from error
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from ffn_lab.config import DataConfig
-from ffn_lab.console import warn
-from ffn_lab.data import arrays, fitting, idx, image_folder, text
+from ffn_lab.config.kinds import is_arrays, is_table, is_text
+from ffn_lab.data import arrays, fitting
+from ffn_lab.data.images import folder as image_folder
+from ffn_lab.data.images import idx
 from ffn_lab.data.rows import Dataset, InMemory, Readers, Source, Split
+from ffn_lab.data.text import windows
+from ffn_lab.data.text.tokenizers import Tokenizer
 from ffn_lab.errors import DataUnavailableError, InputError
-from ffn_lab.kinds import is_arrays, is_table, is_text
-from ffn_lab.spec import DataSpec
-from ffn_lab.startup import flag_in_environment
+from ffn_lab.records.spec import DataSpec
+from ffn_lab.system.console import warn
+from ffn_lab.system.startup import flag_in_environment
 
 DEFAULT = "fashion_mnist"
 FASHION_CLASSES = (
@@ -36,7 +40,7 @@ def load(
     offline: bool = False,
     readers: Readers | None = None,
     context: int = 64,
-    tokenizer: text.Tokenizer | None = None,
+    tokenizer: Tokenizer | None = None,
     known: DataSpec | None = None,
 ) -> tuple[Dataset, str]:
     """The data, and the value of `data.dataset` that names it from any folder.
@@ -94,7 +98,7 @@ def read(
     if name == DEFAULT and not is_prepared and (folder := _debian_copy()):
         source = idx.load(folder, stream=False, readers=readers)
         return replace(source, name=DEFAULT, classes=FASHION_CLASSES)
-    from ffn_lab.data import tfds_source  # Takes seconds to import.
+    from ffn_lab.data.tfds import source as tfds_source  # Takes seconds to import.
 
     return tfds_source.load(name, data_dir, config, offline, readers)
 
@@ -104,24 +108,24 @@ def _file(path: Path, config: DataConfig, known: DataSpec | None) -> Source:
         return arrays.load(path, config, known)
     if not is_table(path):
         raise InputError(
-            f"{path} is no kind of file that the lab reads. --dataset takes a table (.csv, .tsv, "
-            ".parquet), a .npz or .txt file, a folder or a name. Save a spreadsheet as CSV, and "
-            "unpack an archive."
+            f"{path} is not a kind of file that the lab reads. --dataset takes a table (.csv, "
+            ".tsv, .parquet), a .npz or .txt file, a folder or a name. Save a spreadsheet as CSV, "
+            "and unpack an archive."
         )
-    from ffn_lab.data import table
+    from ffn_lab.data.tables import source as table
 
     return table.load(path, config, known)
 
 
 def _text(
-    name: str, config: DataConfig, offline: bool, tokens: text.Tokenizer | str, context: int
+    name: str, config: DataConfig, offline: bool, tokens: Tokenizer | str, context: int
 ) -> Dataset:
     if os.path.isabs(name):
-        return text.dataset(Path(name).name, name, text.read(Path(name)), tokens, context)
-    from ffn_lab.data import tfds_source
+        return windows.dataset(Path(name).name, name, windows.read(Path(name)), tokens, context)
+    from ffn_lab.data.tfds import source as tfds_source
 
     content = tfds_source.whole_text(name, _data_dir(config), offline)
-    return text.dataset(name, "TFDS", content, tokens, context)
+    return windows.dataset(name, "TFDS", content, tokens, context)
 
 
 def _data_dir(config: DataConfig) -> str:

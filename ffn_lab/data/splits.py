@@ -56,6 +56,12 @@ def sample(split: Split, count: int) -> Split:
     return split.subset(np.linspace(0, whole - 1, min(count, whole)).astype(int))
 
 
+def sample_of_labels(split: Split, count: int) -> Split:
+    """`count` examples or, of a text, windows with twice as many tokens in all."""
+    tokens = split.labels[0].size
+    return sample(split, count if tokens == 1 else max(8, 2 * count // tokens))
+
+
 @dataclass(frozen=True)
 class _Cutter:
     """Puts rows in an order of which any stretch makes a fair split, and cuts one out."""

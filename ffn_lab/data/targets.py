@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ffn_lab.errors import InputError
-from ffn_lab.spec import DataSpec, key
+from ffn_lab.records.spec import DataSpec, key
 
 MAX_CLASSES = 10_000
 

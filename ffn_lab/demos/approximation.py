@@ -5,11 +5,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from ffn_lab.console import say, show_table
 from ffn_lab.demos import networks
 from ffn_lab.demos.networks import outputs
 from ffn_lab.demos.options import Options, Shown
 from ffn_lab.report import figures
+from ffn_lab.system.console import say, show_table
 
 X = np.linspace(-1, 1, 513)[:, None]
 TARGET = np.sin(2 * np.pi * X[:, 0])

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ffn_lab.console import say
 from ffn_lab.demos import networks
 from ffn_lab.demos.networks import outputs, text
 from ffn_lab.demos.options import Options, Shown, Weights
 from ffn_lab.report import figures
+from ffn_lab.system.console import say
 
 EXAMPLE: Weights = [([[2, 0], [1, 3]], [1, -1]), ([[1, -1]], [4])]
 _TRIED = 1000

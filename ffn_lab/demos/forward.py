@@ -1,15 +1,16 @@
 """One forward pass, number by number."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.collections import LineCollection
 
-from ffn_lab.console import say
 from ffn_lab.demos import networks
 from ffn_lab.demos.networks import text
 from ffn_lab.demos.options import Options, Shown, Weights
 from ffn_lab.probes import health
-from ffn_lab.records import Record
 from ffn_lab.report import figures
+from ffn_lab.system.console import say
 
 
 def run(options: Options) -> Shown:
@@ -40,7 +41,9 @@ def run(options: Options) -> Shown:
 
 
 @figures.style()
-def _draw(x: np.ndarray, weights: Weights, layers: list[Record], activation: str) -> bytes:
+def _draw(
+    x: np.ndarray, weights: Weights, layers: list[dict[str, list[Any]]], activation: str
+) -> bytes:
     widths = [len(x), *(len(layer["pre"]) for layer in layers)]
     figure, (axes,) = figures.panels(1, 1, max(6.5, 1.9 * len(widths)), 1.2 + 0.62 * max(widths))
     heights = [(width - 1) / 2 - np.arange(width) for width in widths]

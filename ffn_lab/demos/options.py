@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,10 +10,9 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from ffn_lab import settings, yaml_text
-from ffn_lab.config import Activation, Section, Sizes
+from ffn_lab.config import settings, yaml_text
+from ffn_lab.config.schema import Activation, Section, Sizes
 from ffn_lab.errors import InputError, suggestion
-from ffn_lab.records import Record
 
 # Each demonstration, and the options that it reads.
 DEMOS = {
@@ -31,7 +31,7 @@ Width = Annotated[int, Field(ge=1, le=MAX_WIDTH)]
 
 @dataclass(frozen=True)
 class Shown:
-    record: Record
+    record: Mapping[str, object]
     figures: dict[str, bytes]
 
 
@@ -112,7 +112,7 @@ class Options(Section):
         return np.resize(np.array(self.input or [2, 1], float), width)
 
 
-def check(name: str, given: dict[str, Any]) -> Options:
+def check(name: str, given: Mapping[str, object]) -> Options:
     if name not in DEMOS:
         raise InputError(f"There is no demonstration named {name}. {suggestion(name, DEMOS)}")
     given = {key: value for key, value in given.items() if value is not None}

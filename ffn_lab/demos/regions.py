@@ -7,10 +7,10 @@ import matplotlib
 import numpy as np
 from matplotlib.collections import PolyCollection
 
-from ffn_lab.console import say, show_table
 from ffn_lab.demos import networks, polygons
 from ffn_lab.demos.options import Options, Shown, Weights
 from ffn_lab.report import figures
+from ffn_lab.system.console import say, show_table
 
 DEEP, WIDE = [2, 4, 4, 4, 1], [2, 14, 1]  # Both have 57 parameters.
 _WINDOW = 3

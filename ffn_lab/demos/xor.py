@@ -5,11 +5,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from ffn_lab.console import say
 from ffn_lab.demos import networks
 from ffn_lab.demos.networks import outputs, text
 from ffn_lab.demos.options import Options, Shown, Weights
 from ffn_lab.report import figures
+from ffn_lab.system.console import say
 
 POINTS = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], float)
 XOR = np.array([0, 1, 1, 0])

@@ -1,4 +1,16 @@
-"""The lab's Keras layers. They use `keras.ops` alone, so they run on any Keras backend."""
+"""The lab's Keras layers. They use `keras.ops` alone, so they run on any Keras backend.
+
+    import keras
+    from ffn_lab.layers import FeedForward, Residual
+
+    model = keras.Sequential([keras.Input((None, 64)), Residual(FeedForward())])
+
+They behave as Keras's own layers do. You can freeze them whole or in part, share them, quantize
+them to int8 or int4, and save and load the result. Import `ffn_lab.layers` before you load it.
+
+`FeedForward`, `GatedFeedForward` and `Residual` pass a padding mask on. `TokenMixing`, and so the
+default `MixerBlock`, mixes padded positions into the others, and Keras warns if it gets a mask.
+"""
 
 from ffn_lab.layers import attention, columns, inputs  # noqa: F401  (saved models need them)
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward

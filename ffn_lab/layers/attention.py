@@ -7,7 +7,7 @@ from keras import ops
 
 from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite
-from ffn_lab.layers.parts import Shape, Tensor
+from ffn_lab.layers.parts import Shape, Tensor, WeightRole
 
 
 @parts.serializable
@@ -90,6 +90,9 @@ class TokenEmbedding(keras.layers.Layer):
 
     def compute_output_spec(self, ids: Tensor) -> keras.KerasTensor:
         return keras.KerasTensor((*ids.shape, self.width), self.compute_dtype)
+
+    def weight_roles(self) -> list[WeightRole]:
+        return [WeightRole(weight, "embedding") for weight in self.weights]
 
     def multiply_adds(self, input_shape: Shape) -> int:
         return 0

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from ffn_lab.layers import parts
-from ffn_lab.layers.parts import Shape, Tensor
+from ffn_lab.layers.parts import Shape, Tensor, WeightRole
 
 
 @parts.serializable
@@ -61,6 +61,9 @@ class ColumnFeatures(keras.layers.Layer):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (input_shape[0], len(self._owners))
 
+    def weight_roles(self) -> list[WeightRole]:
+        return [WeightRole(self.table, "embedding")] if self._categories else []
+
     def multiply_adds(self, input_shape: Shape) -> int:
         return 0
 
@@ -95,6 +98,10 @@ class ColumnTokens(ColumnFeatures):
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape, self.width)
+
+    def weight_roles(self) -> list[WeightRole]:
+        own = [WeightRole(self.kernel, "matrix"), WeightRole(self.bias, "vector")]
+        return super().weight_roles() + own
 
     def multiply_adds(self, input_shape: Shape) -> int:
         return len(self._owners) * self.width

@@ -20,8 +20,8 @@ class FeedForward(Composite):
         expansion: Hidden width over input width. Below 1 it makes a bottleneck.
         activation: gelu (exact), gelu_tanh, relu, relu2 (squared), silu, tanh, sigmoid or none.
         dropout: Share of the hidden units dropped in training.
-        use_bias: Whether the maps have biases.
-        init: glorot, lecun, he, orthogonal or normal (deviation 0.02).
+        use_bias: Whether the linear layers have biases.
+        init: The initializer: glorot, lecun, he, orthogonal or normal (standard deviation 0.02).
         zero_output: Start W2 at zero, so that a residual block starts as the identity.
     """
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import keras
 from keras import ops
@@ -38,6 +38,14 @@ NORMS: dict[str, Callable[..., keras.Layer]] = {
     "rms": keras.layers.RMSNormalization,
     "none": lambda epsilon, **kwargs: keras.layers.Identity(**kwargs),
 }
+
+
+class WeightRole(NamedTuple):
+    """What a layer's `weight_roles` method says of a weight that it made with `add_weight`."""
+
+    weight: Any
+    kind: str  # matrix, embedding or vector
+    input_axes: int | None = None  # A matrix's leading axes that read the input: all but the last.
 
 
 def choose(options: Mapping[str, _T], name: str, what: str) -> _T:
@@ -91,7 +99,7 @@ def descendants(layer: keras.Layer) -> list[keras.Layer]:
 def on_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply `function` along the last axis, with the other axes folded into one.
 
-    A product of two matrices, and its gradient, is much faster than a broadcast batched one.
+    A matmul of two matrices, and its gradient, is much faster than a broadcast batched one.
     """
     y = function(ops.reshape(x, (-1, x.shape[-1])))
     return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))

@@ -10,7 +10,7 @@ from keras import ops
 
 from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite
-from ffn_lab.layers.parts import Shape, Tensor
+from ffn_lab.layers.parts import Shape, Tensor, WeightRole
 
 
 def divisors(size: int) -> list[int]:
@@ -36,7 +36,7 @@ class PatchEmbedding(Composite):
 
     Args:
         width: Width of a token.
-        patch: Size of a patch, or one size an axis. It must divide the input. By default a size
+        patch: Size of a patch, or one size per axis. It must divide the input. By default a size
             that fits is picked.
         overlap: How far a patch reaches into its neighbours on each side. The border is padded
             with zeros, so the number of tokens stays the same.
@@ -102,6 +102,9 @@ class PatchEmbedding(Composite):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         tokens = math.prod(input_shape[1:-1]) // math.prod(self.strides(input_shape))
         return (input_shape[0], tokens, self.width)
+
+    def weight_roles(self) -> list[WeightRole]:
+        return [WeightRole(self.position, "embedding")] if self.positions else []
 
     def multiply_adds(self, input_shape: Shape) -> int:
         return math.prod(self.grid) * parts.kernel_size(self.project)

@@ -7,7 +7,8 @@ import keras
 
 # Each gated block, and the activation of its gate.
 GATED = {"glu": "sigmoid", "reglu": "relu", "geglu": "gelu", "swiglu": "silu", "bilinear": "none"}
-BUILT_IN = ("ffn", "dense", "none", "trees", *GATED)
+BUILT_IN = ("ffn", "dense", "none", *GATED)
+_BASELINES = ("trees",)  # Models of other kinds, which `model.block` names too.
 USER_BLOCKS: dict[str, type[keras.Layer]] = {}
 
 _Block = TypeVar("_Block", bound=type)
@@ -22,7 +23,7 @@ def register_block(name: str) -> Callable[[_Block], _Block]:
     if not isinstance(name, str) or not name.strip():
         raise TypeError('Give the block a name: @register_block("mine").')
     key = name.strip().lower()
-    if key in BUILT_IN:
+    if key in (*BUILT_IN, *_BASELINES):
         raise ValueError(f"{name} is one of the lab's own blocks. Choose another name.")
 
     def register(cls: _Block) -> _Block:

@@ -7,7 +7,7 @@ from keras import ops
 
 from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite, serialize_shared
-from ffn_lab.layers.parts import Shape, Tensor
+from ffn_lab.layers.parts import Shape, Tensor, WeightRole
 
 
 @parts.serializable
@@ -24,7 +24,7 @@ class Residual(Composite):
         skip: Without it the `x +` is left out, and nothing else changes.
         dropout: Share of the branch's outputs dropped in training.
         stochastic_depth: Chance that an example skips the branch in training (Huang et al. 2016).
-        layer_scale: First value of a learned scale for each of the branch's channels
+        layer_scale: Initial value of a learned scale for each of the branch's channels
             (Touvron et al. 2021), or None for no scale.
     """
 
@@ -86,24 +86,31 @@ class Residual(Composite):
             initializer = keras.initializers.Constant(self.layer_scale)
             self.scale = self.add_weight(input_shape[-1:], initializer, name="layer_scale")
 
+    def branch_input(self, x: Tensor) -> Tensor:
+        return x if self.norm_position == "post" else self.norms[0](x)
+
     def contribution(self, x: Tensor, training: bool = False) -> Tensor:
         """What the block adds to the stream."""
-        y = x if self.norm_position == "post" else self.norms[0](x)
-        y = ops.cast(self.branch(y), self.compute_dtype)
+        y = ops.cast(self.branch(self.branch_input(x)), self.compute_dtype)
         if self.norm_position == "sandwich":
             y = self.norms[1](y)
         if self.layer_scale is not None:
             y = y * self.scale
         return self.drop_branch(self.drop(y, training=training), training=training)
 
-    def call(self, x: Tensor, training: bool = False) -> Tensor:
-        y = self.contribution(x, training)
-        if self.skip:
-            y = x + y
+    def join(self, x: Tensor, contribution: Tensor) -> Tensor:
+        """The stream after the block."""
+        y = x + contribution if self.skip else contribution
         return self.norms[0](y) if self.norm_position == "post" else y
+
+    def call(self, x: Tensor, training: bool = False) -> Tensor:
+        return self.join(x, self.contribution(x, training))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
+
+    def weight_roles(self) -> list[WeightRole]:
+        return [] if self.layer_scale is None else [WeightRole(self.scale, "vector")]
 
     def get_config(self) -> dict[str, Any]:
         names = ("norm", "norm_position", "epsilon", "skip", "dropout", "stochastic_depth")

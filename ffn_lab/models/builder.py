@@ -16,7 +16,7 @@ from ffn_lab.layers.columns import ColumnFeatures, ColumnTokens
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
 from ffn_lab.layers.mixer import MixerBlock
 from ffn_lab.layers.residual import Residual
-from ffn_lab.spec import DataSpec, dimensions
+from ffn_lab.records.spec import DataSpec, dimensions
 
 _TOKEN_MIXERS = (
     SelfAttention,
@@ -31,11 +31,6 @@ def build_core(
     model: ModelConfig, spec: DataSpec, *, seed: int | None = None, precision: str = "float32"
 ) -> keras.Model:
     """The numeric part of a model: standardised inputs or token ids in, float32 logits out."""
-    if model.is_trees:
-        raise InputError(
-            "Trees are no Keras model, and are not saved, since loading them would run code. "
-            "They only train and take part in studies."
-        )
     if seed is not None:
         # Keras's initialisers draw their seeds from `random`, and a user's block may draw from
         # anything. Seeding TensorFlow too makes it load its compiled functions anew: 2 s and 2 MB.
@@ -50,9 +45,10 @@ def build_core(
         core = keras.Model(inputs, x, name="core")
     if seed is not None and model.zero_branch:
         # Keras's attention takes one initialiser for all four of its maps.
-        for variable in core.weights:
-            if variable.path.endswith("attention_output/kernel"):
-                variable.assign(keras.ops.zeros(variable.shape))
+        for layer in parts.descendants(core):
+            if isinstance(layer, SelfAttention):
+                kernel = layer.attention.output_dense.kernel
+                kernel.assign(keras.ops.zeros(kernel.shape))
     return core
 
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from ffn_lab.config import ModelConfig
 from ffn_lab.models import builder
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.spec import DataSpec
 
 
 def sees_the_future(model: ModelConfig, spec: DataSpec) -> bool:

@@ -10,8 +10,10 @@ import keras
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import FeedForward, MixerBlock, Residual, parts
 from ffn_lab.layers.parts import Shape
-from ffn_lab.models import builder, traced_flops
-from ffn_lab.spec import DataSpec, dimensions
+from ffn_lab.models import builder, params, traced_flops
+from ffn_lab.models.params import ParamInfo
+from ffn_lab.records.run import Size
+from ffn_lab.records.spec import DataSpec, dimensions
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,15 @@ class LayerCost:
     output_shape: tuple[int, ...]
     params: int
     feedforward_params: int
-    flops: int | None  # Twice the multiply-adds of one example's matrix products.
+    flops: int | None  # Twice the multiply-adds of one example's matmuls.
     activations: int  # About how many numbers one example leaves for the backward pass.
-    hidden_matrices: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
 class Cost:
     input_shape: tuple[int, ...]
     layers: tuple[LayerCost, ...]
+    weights: tuple[ParamInfo, ...]  # The trainable ones.
 
     @property
     def params(self) -> int:
@@ -49,12 +51,12 @@ class Cost:
     def activations(self) -> int:
         return sum(layer.activations for layer in self.layers)
 
-    def totals(self) -> dict[str, object]:
+    def size(self) -> Size:
         by_part = {
             part: sum(layer.params for layer in self.layers if layer.part == part)
             for part in ("stem", "blocks", "head")
         }
-        return {"params": self.params, "params_by_part": by_part, "flops_per_example": self.flops}
+        return Size(params=self.params, params_by_part=by_part, flops_per_example=self.flops)
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """A header and rows of text."""
@@ -64,7 +66,7 @@ class Cost:
             for row in self.layers
         ]
         rows.append(["total", "", "", count(self.params), count(self.flops)])
-        return ["layer", "kind", "output", "parameters", "FLOPs an example"], rows
+        return ["layer", "kind", "output", "parameters", "FLOPs per example"], rows
 
 
 def count(number: int | None) -> str:
@@ -74,9 +76,9 @@ def count(number: int | None) -> str:
 def measure(model: ModelConfig, spec: DataSpec) -> Cost:
     def outline() -> Cost:
         with keras.StatelessScope(initialize_variables=False):
-            return Cost(
-                spec.input_shape, tuple(_layers(builder.build_core(model, spec), model.context))
-            )
+            core = builder.build_core(model, spec)
+            layers = tuple(_layers(core, model.context))
+            return Cost(spec.input_shape, layers, tuple(params.of(core)))
 
     # Keras lists the variables that it has yet to allocate, one list a thread, and would allocate
     # these at its next chance. The list ends with the thread.
@@ -102,9 +104,6 @@ def _layers(core: keras.Model, context: int) -> Iterator[LayerCost]:
                 params=_params(piece),
                 flops=None if products is None else 2 * products,
                 activations=3 * math.prod(output) + 2 * hidden,
-                hidden_matrices=tuple(
-                    tuple(w.shape) for w in piece.weights if w.ndim == 2 and inner is not piece
-                ),
             )
 
 

@@ -7,7 +7,7 @@ import keras
 from ffn_lab.config import Config
 from ffn_lab.layers.columns import ColumnStack
 from ffn_lab.layers.inputs import Standardize
-from ffn_lab.spec import MISSING, Column, DataSpec, key
+from ffn_lab.records.spec import MISSING, Column, DataSpec, key
 
 # A table's numbers level off at this many deviations, so that one slip cannot swamp its row.
 SOFT_LIMIT = 4.0

@@ -8,12 +8,11 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
-from ffn_lab import settings
-from ffn_lab.config import ModelConfig
+from ffn_lab.config import ModelConfig, settings
+from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
-from ffn_lab.pretrained.checkpoint import PICKLED, PREFIX, Checkpoint
-from ffn_lab.records import RunFolder
-from ffn_lab.settings import Settings
+from ffn_lab.pretrained.repository import PICKLED, PREFIX, Repository
+from ffn_lab.records.folders import RunFolder
 
 # Hugging Face's names for activations, and ours.
 ACTIVATIONS = {
@@ -92,13 +91,15 @@ def with_origin(given: Settings, offline: bool) -> Settings:
         return given
     if is_run(source):
         stored = settings.as_settings(RunFolder.existing(source).config())
+        if not RunFolder.existing(source).has_weights:
+            raise InputError(f"{source} holds no weights to start from.")
         fixed = {
             k: v
             for k, v in stored.items()
             if k.startswith(_ARCHITECTURE) and k.removeprefix("model.") not in _NOT_ARCHITECTURE
         }
     else:
-        fixed = read(Checkpoint(source, offline)).settings
+        fixed = read(Repository(source, offline)).settings
     # Each alone, since a value is compared in its validated form.
     for key in sorted(given.keys() & fixed.keys() - {"model.name"}):
         asked = settings.as_settings(settings.validate(fixed | {key: given[key]}))[key]
@@ -109,12 +110,12 @@ def with_origin(given: Settings, offline: bool) -> Settings:
     return given | fixed
 
 
-def kind_of(checkpoint: Checkpoint) -> str:
+def model_type(checkpoint: Repository) -> str:
     config = checkpoint.config()
     return str(config.get("model_type") or config.get("architecture") or "of no named kind")
 
 
-def parsed(checkpoint: Checkpoint, schema: type[_Schema]) -> _Schema:
+def parsed(checkpoint: Repository, schema: type[_Schema]) -> _Schema:
     try:
         return schema.model_validate(checkpoint.config())
     except ValidationError as error:
@@ -125,8 +126,8 @@ def parsed(checkpoint: Checkpoint, schema: type[_Schema]) -> _Schema:
         ) from None
 
 
-def read(checkpoint: Checkpoint) -> Architecture:
-    kind = kind_of(checkpoint)
+def read(checkpoint: Repository) -> Architecture:
+    kind = model_type(checkpoint)
     if kind == "gpt2":
         return _gpt2(checkpoint)
     if kind.startswith("mixer_"):
@@ -151,7 +152,7 @@ def _model(**values: Any) -> Settings:
     return settings.flatten({"model": model})
 
 
-def _gpt2(checkpoint: Checkpoint) -> Architecture:
+def _gpt2(checkpoint: Repository) -> Architecture:
     gpt2 = parsed(checkpoint, Gpt2)
     model = _model(
         name="transformer",
@@ -170,7 +171,7 @@ def _gpt2(checkpoint: Checkpoint) -> Architecture:
     return Architecture("gpt2", model, gpt2.vocab_size)
 
 
-def _timm_mixer(checkpoint: Checkpoint) -> Architecture:
+def _timm_mixer(checkpoint: Repository) -> Architecture:
     """timm's config.json only names the architecture, so the sizes are read off the tensors."""
     preprocessing, tensors = parsed(checkpoint, Timm).pretrained_cfg, checkpoint.tensors()
     width, channels, *patch = tensors.shape("stem.proj.weight", 4)

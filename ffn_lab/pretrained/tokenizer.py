@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from ffn_lab.data import text
+from ffn_lab.data.text import windows as text
 from ffn_lab.errors import InputError, first_line
-from ffn_lab.pretrained.checkpoint import Checkpoint
+from ffn_lab.pretrained.repository import Repository
 
 
 class HubTokenizer:
     kind = "tokenizer"
 
-    def __init__(self, checkpoint: Checkpoint, size: int) -> None:
+    def __init__(self, checkpoint: Repository, size: int) -> None:
         if (path := checkpoint.file("tokenizer.json")) is None:
             raise InputError(f"{checkpoint.name} has no tokenizer.json.")
         try:

@@ -7,12 +7,12 @@ from ffn_lab.errors import InputError
 from ffn_lab.layers import GatedFeedForward, MixerBlock
 from ffn_lab.pretrained import architectures
 from ffn_lab.pretrained.architectures import Gpt2, Llama
-from ffn_lab.pretrained.checkpoint import Checkpoint, Tensors
+from ffn_lab.pretrained.repository import Repository, Tensors
 
 
-def llama_feedforward(checkpoint: Checkpoint) -> list[GatedFeedForward]:
+def llama_feedforward(checkpoint: Repository) -> list[GatedFeedForward]:
     """The feedforward layers. The other tensors are checked by name and shape, and left."""
-    if (kind := architectures.kind_of(checkpoint)) not in ("llama", "mistral"):
+    if (kind := architectures.model_type(checkpoint)) not in ("llama", "mistral"):
         raise InputError(f"The architecture of {checkpoint.name}, {kind}, is not Llama's.")
     config, tensors = architectures.parsed(checkpoint, Llama), checkpoint.tensors()
     tensors.remove_prefix("model.")
@@ -53,7 +53,7 @@ def llama_feedforward(checkpoint: Checkpoint) -> list[GatedFeedForward]:
     return layers
 
 
-def fill_gpt2(core: keras.Model, checkpoint: Checkpoint) -> None:
+def fill_gpt2(core: keras.Model, checkpoint: Repository) -> None:
     """GPT-2 stores its matrices as input × output, as Keras does. The head copies the embedding."""
     config, tensors = architectures.parsed(checkpoint, Gpt2), checkpoint.tensors()
     tensors.remove_prefix("transformer.")
@@ -95,7 +95,7 @@ def fill_gpt2(core: keras.Model, checkpoint: Checkpoint) -> None:
     tensors.finish()
 
 
-def fill_timm_mixer(core: keras.Model, checkpoint: Checkpoint, with_head: bool) -> None:
+def fill_timm_mixer(core: keras.Model, checkpoint: Repository, with_head: bool) -> None:
     tensors, stem = checkpoint.tensors(), core.get_layer("stem")
     kernel = tensors.take("stem.proj.weight", stem.width, core.input_shape[-1], *stem.window)
     bias = tensors.take("stem.proj.bias", stem.width)

@@ -71,9 +71,9 @@ def trace(anatomy: Anatomy, sample: Sample) -> Trace:
         for index, tap in enumerate(anatomy.taps(stream)):
             stream = tap.output
             streams[index + 1].append(_by_label(stream, labels).mean(1))
-            if tap.pre is not None and tap.post is not None:
-                peaks[index].append(_by_label(tap.post, labels).max(1))
-                off[index] += (tap.pre.numpy() <= 0).mean() * len(x) / len(sample.x)
+            if tap.hidden:
+                peaks[index].append(_by_label(tap.hidden.post, labels).max(1))
+                off[index] += (tap.hidden.pre.numpy() <= 0).mean() * len(x) / len(sample.x)
         parts.append(Outcomes.of(anatomy.head(stream), labels))
     return Trace(
         [np.concatenate(own) for own in streams],

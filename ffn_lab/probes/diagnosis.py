@@ -1,9 +1,9 @@
 """What a profile says about a run that failed to learn."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ffn_lab.config import Config
+from ffn_lab.records.run import BlockHealth
 
 VANISHED = 1e-4  # A gradient this far below the largest block's.
 COLLAPSED = 0.02  # Of the stream differs between examples.
@@ -11,7 +11,7 @@ EXPLODED = 1e4  # The stream's size.
 TINY_UPDATE, HUGE_UPDATE = 1e-5, 0.3
 
 
-def diagnose(profiles: list[list[dict[str, Any]]], config: Config) -> str | None:
+def diagnose(profiles: list[list[BlockHealth]], config: Config) -> str | None:
     """A sentence on what the probes saw, from the run's profiles in order, and what to try."""
     model, rate = config.model, config.train.learning_rate
     lower = f"train.learning_rate={rate / 10:.2g}"
@@ -25,22 +25,20 @@ def diagnose(profiles: list[list[dict[str, Any]]], config: Config) -> str | None
     last = profiles[-1]
 
     def where(measure: str, test: Callable[[float], bool]) -> list[int]:
-        return [b["block"] for b in last if b[measure] is not None and test(b[measure])]
+        return [b.block for b in last if (v := b.measures()[measure]) is not None and test(v)]
 
-    largest = max((b["gradient_norm"] or 0 for b in last), default=0)
+    largest = max((b.gradient_norm or 0 for b in last), default=0)
     findings = []
-    # A rate that is far off explains whatever else is seen, so it comes first.
-    updates = [
-        b["update_ratio"] for blocks in profiles for b in blocks if b["update_ratio"] is not None
-    ]
+    # A learning rate that is far off explains whatever else is seen, so it comes first.
+    updates = [b.update_ratio for blocks in profiles for b in blocks if b.update_ratio is not None]
     if updates and max(updates) < TINY_UPDATE:
         findings.append(("the weights barely move", f"train.learning_rate={rate * 100:.2g}"))
     if updates and max(updates) > HUGE_UPDATE:
         findings.append((f"one step changes a block's weights by {max(updates):.0%}", lower))
     # A size that is not finite was stored as None.
-    sizes = [(b["block"], b["stream_rms"]) for b in last]
+    sizes = [(b.block, b.stream_rms) for b in last]
     if overflowed := [block for block, size in sizes if size is None or size > EXPLODED]:
-        findings.append((f"the stream explodes from block {overflowed[0]} on", structure))
+        findings.append((f"the activations explode from block {overflowed[0]} on", structure))
     if (starved := where("gradient_norm", lambda norm: norm < VANISHED * largest)) and starved[
         0
     ] == 1:

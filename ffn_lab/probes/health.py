@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from ffn_lab.probes import measures
 from ffn_lab.probes.taps import Anatomy, Tap
+from ffn_lab.records.run import BlockHealth
 
 Histogram = tuple[np.ndarray, np.ndarray]
 _FAR = 30.0  # Where a bounded activation has levelled off.
@@ -16,7 +17,7 @@ _FAR = 30.0  # Where a bounded activation has levelled off.
 
 @dataclass(frozen=True)
 class Profile:
-    blocks: list[dict[str, Any]]  # Each has `block`, `kind` and the measures; None where undefined.
+    blocks: list[BlockHealth]
     histograms: list[dict[str, Histogram]]
 
 
@@ -41,17 +42,15 @@ def profile(
             own = [place[id(variable)] for variable in tap.block.layer.trainable_variables]
             weights = {index: variables[index].numpy() for index in own}
             matrices = [i for i in own if weights[i].ndim > 1] or own
-            update = before and measures.ratio(
-                measures.norm(weights[i] - before[i] for i in matrices),
-                measures.norm(weights[i] for i in matrices),
-            )
+            update = None
+            if before:
+                change = measures.norm(weights[i] - before[i] for i in matrices)
+                update = measures.ratio(change, measures.norm(weights[i] for i in matrices))
             gradient = measures.norm(tf.convert_to_tensor(gradients[i]).numpy() for i in own)
-            blocks.append(
-                {"block": tap.block.number, "kind": tap.block.kind}
-                | {"gradient_norm": gradient if own else None, "update_ratio": update}
-                | _activity(tap)
-            )
-            samples = {"pre_activation": tap.pre, "post_activation": tap.post}
+            blocks.append(_health(tap, gradient if own else None, update))
+            samples: dict[str, Any] = {}
+            if tap.hidden:
+                samples = {"pre_activation": tap.hidden.pre, "post_activation": tap.hidden.post}
             samples["weights"] = (
                 np.concatenate([weights[i].ravel() for i in matrices]) if own else None
             )
@@ -74,22 +73,29 @@ def flat(activate: Callable[[Any], Any], pre: Any) -> np.ndarray:
     return _slopes(activate, tf.convert_to_tensor(pre)) < threshold
 
 
-def _activity(tap: Tap) -> dict[str, float | None]:
-    output, saturated = tap.output.numpy(), None
-    if tap.activate:
-        saturated = measures.saturated_share(flat(tap.activate, tap.pre))
-    elif tap.pre is not None and tap.post is not None and tap.pre.shape == tap.post.shape:
-        saturated = _saturated_by_shape(tap.pre.numpy(), tap.post.numpy())
-    return {
-        "stream_rms": measures.rms(output),
-        "branch_ratio": None
+def _health(tap: Tap, gradient_norm: float | None, update_ratio: float | None) -> BlockHealth:
+    output, dead, saturated = tap.output.numpy(), None, None
+    if tap.hidden:
+        pre, post, activate = tap.hidden
+        dead = measures.dead_share(post.numpy())
+        if activate:
+            saturated = measures.saturated_share(flat(activate, pre))
+        elif pre.shape == post.shape:
+            saturated = _saturated_by_shape(pre.numpy(), post.numpy())
+    return BlockHealth(
+        block=tap.block.number,
+        kind=tap.block.kind,
+        gradient_norm=gradient_norm,
+        update_ratio=update_ratio,
+        stream_rms=measures.rms(output),
+        branch_ratio=None
         if tap.added is None
         else measures.ratio(measures.rms(tap.added.numpy()), measures.rms(tap.input.numpy())),
-        "variation": measures.variation(output),
-        "effective_rank": measures.effective_rank(output),
-        "dead_share": None if tap.post is None else measures.dead_share(tap.post.numpy()),
-        "saturated_share": saturated,
-    }
+        variation=measures.variation(output),
+        effective_rank=measures.effective_rank(output),
+        dead_share=dead,
+        saturated_share=saturated,
+    )
 
 
 def _slopes(activate: Callable[[Any], Any], x: tf.Tensor) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 from ffn_lab.layers import PatchEmbedding
 from ffn_lab.layers.columns import ColumnFeatures
 from ffn_lab.layers.token_mixing import SpatialGating, TokenLinear, TokenMixing
+from ffn_lab.models import params
 from ffn_lab.probes.taps import Anatomy, Block
 
 MAX_FILTERS = 64
@@ -16,11 +17,14 @@ def first_filters(anatomy: Anatomy) -> np.ndarray | None:
     core = anatomy.core
     if isinstance(core.layers[1], ColumnFeatures):
         return None
-    first = next(layer for layer in core.layers if layer.weights)
+    infos = params.of(core)
     shape = core.input_shape[1:] + (1,) * (len(core.input_shape) == 2)
-    if isinstance(first, PatchEmbedding):
-        shape = (*first.window, first.input.shape[-1])
-    kernel = next(weight for weight in first.weights if weight.name == "kernel")
+    for layer in core.layers:
+        if isinstance(layer, PatchEmbedding):
+            shape = (*layer.window, layer.input.shape[-1])
+    kernel = next(
+        w for w, info in zip(core.trainable_variables, infos, strict=True) if info.is_matrix
+    )
     return _as_images(kernel, shape)
 
 

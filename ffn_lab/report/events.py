@@ -13,6 +13,8 @@ from PIL import Image
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from ffn_lab.records import files
+
 Value = summary_pb2.Summary.Value
 
 
@@ -43,12 +45,13 @@ class EventLog:
     def write(self, values: list[summary_pb2.Summary.Value], step: int = 0) -> None:
         now = time.time()
         events = [event_pb2.Event(wall_time=now, step=step, summary={"value": values})]
-        if not self._path.exists():
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            events.insert(0, event_pb2.Event(wall_time=now, file_version="brain.Event:2"))
-        with self._path.open("ab") as file:
-            for event in events:
-                RecordWriter(file).write(event.SerializeToString())
+        with files.writing(self._path):
+            if not self._path.exists():
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                events.insert(0, event_pb2.Event(wall_time=now, file_version="brain.Event:2"))
+            with self._path.open("ab") as file:
+                for event in events:
+                    RecordWriter(file).write(event.SerializeToString())
 
 
 def metadata(plugin: str, content: bytes = b"") -> summary_pb2.SummaryMetadata:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import matplotlib
 import matplotlib.ticker
@@ -64,7 +64,13 @@ def marker(index: int) -> str:
     return "os^D"[index // len(_PALETTE) % 4]
 
 
-def line(index: int) -> dict[str, Any]:
+class LineStyle(TypedDict):
+    color: str
+    linestyle: Any
+    marker: str
+
+
+def line(index: int) -> LineStyle:
     return {"color": colour(index), "linestyle": dashes(index), "marker": marker(index)}
 
 

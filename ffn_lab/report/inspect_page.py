@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ffn_lab.records import Record
+from ffn_lab.records.inspection import Inspection, Mistake, Unit
 from ffn_lab.report import figures, pages, pictures, profiles
 
 _MAX_TICKS = 12
@@ -20,14 +20,14 @@ class Exhibits:
     table: tuple[list[str], list[list[str]]] | None = None  # The same examples, if they are rows.
 
 
-def write(path: Path, result: Record, exhibits: Exhibits | None) -> None:
+def write(path: Path, result: Inspection, exhibits: Exhibits | None) -> None:
     """A model of text has no exhibits: its passages are in the record."""
-    lines = profiles.over_training(result["history"]) | {"the saved model": result["blocks"]}
+    lines = profiles.over_training(result.history) | {"the saved model": result.blocks}
     kind = "text" if exhibits is None else "rows" if exhibits.table else "images"
     pages.write(
         path,
         f"inspect_{kind}.html",
-        title=result["workdir"],
+        title=result.workdir,
         result=result,
         unit="examples" if exhibits else "tokens",
         profiles=profiles.draw_all(lines),
@@ -37,63 +37,65 @@ def write(path: Path, result: Record, exhibits: Exhibits | None) -> None:
     )
 
 
-def _exhibits(result: Record, exhibits: Exhibits) -> Record:
-    counts = result.get("confusion")
+def _exhibits(result: Inspection, exhibits: Exhibits) -> dict[str, object]:
+    counts = result.confusion
     return {
         "token_filters": exhibits.token_filters and pictures.token_mixing(exhibits.token_filters),
-        "confusion": counts and pictures.confusion(np.array(counts), result["classes"]),
+        "confusion": counts and pictures.confusion(np.array(counts), result.classes or ()),
         **(_rows(result, *exhibits.table) if exhibits.table else _pictures(result, exhibits)),
     }
 
 
-def _pictures(result: Record, exhibits: Exhibits) -> Record:
+def _pictures(result: Inspection, exhibits: Exhibits) -> dict[str, object]:
     def strip(rows: list[int], width: int) -> bytes:
         return pictures.examples(exhibits.raw[rows], len(rows), width)
 
     assert exhibits.filters is not None
     return {
         "filters": pictures.filters(exhibits.filters),
-        "units": [
-            (g, [(u, strip(u["examples"], 290)) for u in g["units"]]) for g in result["units"]
-        ],
-        "mistakes": [(*_verdict(m), strip([m["example"]], 92)) for m in result["mistakes"]],
+        "units": [(g, [(u, strip(u.examples, 290)) for u in g.units]) for g in result.units],
+        "mistakes": [(*_verdict(m), strip([m.example], 92)) for m in result.mistakes],
     }
 
 
-def _rows(result: Record, header: list[str], rows: list[list[str]]) -> Record:
+def _rows(result: Inspection, header: list[str], rows: list[list[str]]) -> dict[str, object]:
     header, rows = header[:_MAX_COLUMNS], [row[:_MAX_COLUMNS] for row in rows]
 
-    def exciting(units: list[Record]) -> list[list[str]]:
-        return [[str(unit["unit"]), *rows[at]] for unit in units for at in unit["examples"][:3]]
+    def exciting(units: list[Unit]) -> list[list[str]]:
+        return [[str(unit.unit), *rows[at]] for unit in units for at in unit.examples[:3]]
 
-    mistakes = [[*_verdict(mistake), *rows[mistake["example"]]] for mistake in result["mistakes"]]
+    mistakes = [[*_verdict(mistake), *rows[mistake.example]] for mistake in result.mistakes]
     return {
-        "units": [(g["block"], (["unit", *header], exciting(g["units"]))) for g in result["units"]],
+        "units": [(g.block, (["unit", *header], exciting(g.units))) for g in result.units],
         "mistakes": (["is", "predicted", *header], mistakes),
     }
 
 
-def _verdict(mistake: Record) -> tuple[str, str]:
+def _verdict(mistake: Mistake) -> tuple[str, str]:
     """The right answer, and the model's."""
-    if mistake["confidence"] is None:
-        return f"{mistake['label']:.5g}", f"{mistake['predicted']:.5g}"
-    return mistake["label"], f"{mistake['confidence']:.0%} {mistake['predicted']}"
+    if mistake.confidence is None:
+        return f"{mistake.label:.5g}", f"{mistake.predicted:.5g}"
+    return str(mistake.label), f"{mistake.confidence:.0%} {mistake.predicted}"
 
 
 @figures.style()
-def _roles(result: Record) -> bytes:
+def _roles(result: Inspection) -> bytes:
     figure, (probe, removal, sparsity, similarity) = figures.panels(2, 2, 10, 6)
-    blocks = result["blocks"]
-    two_kinds = len({block["kind"] for block in blocks}) > 1
-    names = ["stem", *(f"{b['block']}{b['kind'][0] * two_kinds}" for b in blocks)]
-    key, name = ("accuracy", "accuracy") if "accuracy" in result else ("r2", "R²")
-    probes = [result[f"stem_probe_{key}"], *(block[f"probe_{key}"] for block in blocks)]
+    blocks = result.blocks
+    two_kinds = len({block.kind for block in blocks}) > 1
+    names = ["stem", *(f"{b.block}{b.kind[0] * two_kinds}" for b in blocks)]
+    own_score, name = (
+        (result.r2, "R²") if result.accuracy is None else (result.accuracy, "accuracy")
+    )
+    probes = [result.stem_probe, *(block.probe for block in blocks)]
     probe.plot(100 * figures.numbers(probes), "o-", color=figures.NEUTRAL, markersize=3)
-    probe.axhline(100 * result[key], color=figures.MUTED, linestyle="--", label="the model")
+    probe.axhline(
+        100 * figures.numbers(own_score), color=figures.MUTED, linestyle="--", label="the model"
+    )
     probe.set(title=f"linear probe's {name} (%)", xlabel="after block")
     probe.legend()
-    shades = [figures.colour(block["kind"] == "feedforward") for block in blocks]
-    rises = figures.numbers([block["loss_without"] for block in blocks]) - result["loss"]
+    shades = [figures.colour(block.kind == "feedforward") for block in blocks]
+    rises = figures.numbers([block.loss_without for block in blocks]) - result.loss
     removal.bar(
         range(1, len(names)),
         rises,
@@ -103,10 +105,10 @@ def _roles(result: Record) -> bytes:
     if np.isnan(rises).all():
         removal.text(0.5, 0.5, "no block keeps the width", ha="center", transform=removal.transAxes)
     sparsity.bar(
-        range(1, len(names)), 100 * figures.numbers([b["sparsity"] for b in blocks]), color=shades
+        range(1, len(names)), 100 * figures.numbers([b.sparsity for b in blocks]), color=shades
     )
     sparsity.set(title="sparsity: hidden units that are off (%)", xlabel="block", ylim=(0, 100))
-    figure.colorbar(similarity.imshow(figures.numbers(result["cka"]), vmin=0, vmax=1, cmap="magma"))
+    figure.colorbar(similarity.imshow(figures.numbers(result.cka), vmin=0, vmax=1, cmap="magma"))
     similarity.set(title="similarity of streams (CKA)", xlabel="after block")
     similarity.grid(False)
     ticks = range(0, len(names), 1 + len(names) // _MAX_TICKS)

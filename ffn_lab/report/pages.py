@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from ffn_lab import records
+from ffn_lab.records import files
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("ffn_lab.report"),
@@ -21,4 +21,4 @@ _TEMPLATES.filters["data_url"] = lambda png: (
 
 
 def write(path: Path, template: str, **values: Any) -> None:
-    records.write_text(path, _TEMPLATES.get_template(template).render(values))
+    files.write_text(path, _TEMPLATES.get_template(template).render(values))

@@ -1,12 +1,12 @@
 """Profiles across depth: one chart a measure, with the block's number along the x axis."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ffn_lab.records import Record
+from ffn_lab.records.run import BlockHealth, ProbeLine
 from ffn_lab.report import figures
 from ffn_lab.report.events import EventLog
 
@@ -14,8 +14,8 @@ from ffn_lab.report.events import EventLog
 MEASURES = {
     "gradient_norm": ("gradient norm", True),
     "update_ratio": ("update / weights", True),
-    "stream_rms": ("size of the stream (RMS)", True),
-    "branch_ratio": ("branch / stream", True),
+    "stream_rms": ("size of the activations (RMS)", True),
+    "branch_ratio": ("branch output / block input", True),
     "variation": ("variation between examples", True),
     "effective_rank": ("effective rank", False),
     "dead_share": ("dead units", False),
@@ -25,41 +25,44 @@ KINDS = {"feedforward": "Feedforward blocks", "token_mixing": "Token-mixing bloc
 
 
 def to_tensorboard(
-    log: EventLog, blocks: list[Record], histograms: list[dict[str, tuple[np.ndarray, np.ndarray]]]
+    log: EventLog,
+    blocks: list[BlockHealth],
+    histograms: list[dict[str, tuple[np.ndarray, np.ndarray]]],
 ) -> None:
     """One moment of training as one run whose "step" is the block, so depth adds no charts."""
     for block, drawn in zip(blocks, histograms, strict=True):
-        group = f"{block['kind']}_by_block"
+        group = f"{block.kind}_by_block"
         log.scalars(
-            {f"{group}/{m}": block[m] for m in MEASURES if block[m] is not None}, block["block"]
+            {f"{group}/{m}": v for m, v in block.measures().items() if v is not None}, block.block
         )
         for name, (counts, edges) in drawn.items():
-            log.histogram(f"{group}/{name}", counts, edges, block["block"])
+            log.histogram(f"{group}/{name}", counts, edges, block.block)
 
 
-def draw_all(lines: Mapping[str, list[Record]]) -> dict[str, bytes]:
+def draw_all(lines: Mapping[str, Sequence[BlockHealth]]) -> dict[str, bytes]:
     """For each kind of block that occurs, a figure with a line for each named profile."""
-    present = {block["kind"] for blocks in lines.values() for block in blocks}
+    present = {block.kind for blocks in lines.values() for block in blocks}
     return {kind: _draw(lines, kind) for kind in KINDS if kind in present}
 
 
-def over_training(probes: list[Record]) -> dict[str, list[Record]]:
-    return {f"step {line['step']:,}": line["blocks"] for line in probes}
+def over_training(probes: list[ProbeLine]) -> dict[str, Sequence[BlockHealth]]:
+    return {f"step {line.step:,}": line.blocks for line in probes}
 
 
 @figures.style()
-def _draw(lines: Mapping[str, list[Record]], kind: str) -> bytes:
-    figure, panels = figures.panels(2, 4, 10, 4.9 + 0.2 * (len(lines) // 4), sharex=True)
-    for axes, (measure, (title, logarithmic)) in zip(panels, MEASURES.items(), strict=True):
+def _draw(lines: Mapping[str, Sequence[BlockHealth]], kind: str) -> bytes:
+    rows = math.ceil(len(MEASURES) / 4)
+    figure, panels = figures.panels(rows, 4, 10, 2.45 * rows + 0.2 * (len(lines) // 4), sharex=True)
+    for axes, (measure, (title, logarithmic)) in zip(panels, MEASURES.items(), strict=False):
         drawn = []
         for index, blocks in enumerate(lines.values()):
-            own = [block for block in blocks if block["kind"] == kind]
-            values = figures.numbers([block[measure] for block in own])
+            own = [block for block in blocks if block.kind == kind]
+            values = figures.numbers([block.measures()[measure] for block in own])
             if logarithmic:
                 values[values <= 0] = np.nan
             drawn += [value for value in values if math.isfinite(value)]
             axes.plot(
-                [b["block"] for b in own],
+                [b.block for b in own],
                 values,
                 **figures.line(index),
                 markersize=2.5,
@@ -85,7 +88,7 @@ def _draw(lines: Mapping[str, list[Record]], kind: str) -> bytes:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         else:
             axes.set_ylim(bottom=0)
-    for axes in panels[4:]:
+    for axes in panels[-4:]:
         axes.set_xlabel("block")
     figures.legend(figure, list(lines))
     return figures.png(figure)

@@ -9,47 +9,50 @@ from tensorboard.compat.proto import tensor_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.hparams import api_pb2, plugin_data_pb2
 
-from ffn_lab.records import Record
+from ffn_lab.records.results import ArmResult, Results
 from ffn_lab.report import study_text
 from ffn_lab.report.events import EventLog, Value, metadata
 
 _SPLITS = ("train", "validation")
+_Session = tuple[str, dict[str, Any], dict[str, float]]  # A trial's name, settings and metrics.
 
 
-def write(folder: Path, results: Record) -> None:
+def write(folder: Path, results: Results) -> None:
     """All of it follows from the results, so what an earlier report wrote is replaced."""
     for name in ("arms", "hparams"):
         shutil.rmtree(folder / name, ignore_errors=True)
-    _layout(EventLog(folder / "arms"), results["metric"])
-    tag = f"{results['split']}_{results['metric']}"
-    sessions = []
-    for index, arm in enumerate(results["arms"]):
-        name = arm["folder"]
-        _bands(EventLog(folder / "arms" / name), arm, results["metric"])
-        own = {key: values[index] for key, values in results["differing_settings"].items()}
+    _layout(EventLog(folder / "arms"), results.metric)
+    tag = f"{results.split}_{results.metric}"
+    sessions: list[_Session] = []
+    for index, arm in enumerate(results.arms):
+        name = arm.folder
+        _bands(EventLog(folder / "arms" / name), arm, results.metric)
+        own = {key: values[index] for key, values in results.differing_settings.items()}
         own.pop("train.learning_rate", None)  # It has a column of its own.
-        for trial in arm["trials"]:
-            hparams = {  # TensorBoard opens on the first five, in alphabetical order.
-                "arm": arm["name"],
-                "seed": trial["seed"],
-                "learning_rate": trial["learning_rate"],
+        for trial in arm.trials:
+            hparams: dict[
+                str, Any
+            ] = {  # TensorBoard opens on the first five, in alphabetical order.
+                "arm": arm.name,
+                "seed": trial.seed,
+                "learning_rate": trial.learning_rate,
             }
-            value = np.nan if trial["value"] is None else trial["value"]
+            value = np.nan if trial.value is None else trial.value
             sessions.append(
                 (
-                    f"{name}/seed_{trial['seed']}",
+                    f"{name}/seed_{trial.seed}",
                     hparams | own,
-                    {tag: value, "params": arm["params"] or np.nan},
+                    {tag: value, "params": arm.params or np.nan},
                 )
             )
     if sessions:
         _table(folder / "hparams", sessions)
 
 
-def _bands(log: EventLog, arm: Record, metric: str) -> None:
+def _bands(log: EventLog, arm: ArmResult, metric: str) -> None:
     for split in _SPLITS:
-        curves = arm["curves"][split]
-        for step, seeds in zip(curves["steps"], np.array(curves["values"], float).T, strict=True):
+        curves = arm.curves[split]
+        for step, seeds in zip(curves.steps, np.array(curves.values, float).T, strict=True):
             summary = {"mean": seeds.mean(), "lowest": seeds.min(), "highest": seeds.max()}
             log.scalars({f"{split}_{metric}_over_seeds/{k}": v for k, v in summary.items()}, step)
 
@@ -70,8 +73,7 @@ def _layout(log: EventLog, metric: str) -> None:
     )
 
 
-def _table(folder: Path, sessions: list[tuple[str, Record, Record]]) -> None:
-    """HParams, from each trial's name, settings and metrics."""
+def _table(folder: Path, sessions: list[_Session]) -> None:
     _, keys, tags = sessions[0]
     experiment = api_pb2.Experiment(metric_infos=[{"name": {"tag": tag}} for tag in tags])
     numeric = [key for key in keys if all(type(own[key]) in (int, float) for _, own, _ in sessions)]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ffn_lab.records import Record
+from ffn_lab.records.results import ArmResult, Results
 from ffn_lab.report import figures, study_text
 from ffn_lab.report.figures import colour, dashes, numbers
 
@@ -10,72 +10,70 @@ _VERDICT_COLOURS = {"better": figures.GOOD, "worse": figures.BAD, "equivalent": 
 
 
 @figures.style()
-def differences(results: Record) -> bytes:
-    rows, scale = results["differences"], _scale(results)
+def differences(results: Results) -> bytes:
+    rows, scale = results.differences, _scale(results)
     figure, (axes,) = figures.panels(1, 1, 9, 0.9 + 0.36 * len(rows))
-    axes.axvspan(-scale * results["margin"], scale * results["margin"], color="#e3ecf7")
+    axes.axvspan(-scale * results.margin, scale * results.margin, color="#e3ecf7")
     axes.axvline(0, color=figures.INK, linewidth=0.8)
     for row, difference in enumerate(rows):
-        shade = _VERDICT_COLOURS.get(difference["verdict"], figures.MUTED)
-        if difference["interval"]:
-            axes.plot(
-                scale * numbers(difference["interval"]), [row, row], color=shade, linewidth=2.5
-            )
-        axes.plot(scale * numbers(difference["mean"]), row, "o", color=shade)
+        shade = _VERDICT_COLOURS.get(difference.verdict, figures.MUTED)
+        if difference.interval:
+            axes.plot(scale * numbers(difference.interval), [row, row], color=shade, linewidth=2.5)
+        axes.plot(scale * numbers(difference.mean), row, "o", color=shade)
         place = {"transform": axes.get_yaxis_transform(), "va": "center"}
-        axes.text(
-            1.01, row, difference["verdict"].replace("none", "no verdict"), color=shade, **place
-        )
-    axes.set_yticks(range(len(rows)), [f"{d['arm']}  −  {d['baseline']}" for d in rows])
+        axes.text(1.01, row, study_text.VERDICTS[difference.verdict], color=shade, **place)
+    axes.set_yticks(range(len(rows)), [f"{d.arm}  −  {d.baseline}" for d in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel(f"difference in {study_text.measure(results)} ({study_text.unit(results)})")
     return figures.png(figure)
 
 
 @figures.style()
-def by_factor(results: Record) -> bytes | None:
+def by_factor(results: Results) -> bytes | None:
     """The metric against a numeric factor of the grid, a line for each setting of the rest."""
-    arms = results["arms"]
-    numeric = [
-        k for k in arms[0]["factors"] if all(type(a["factors"][k]) in (int, float) for a in arms)
-    ]
+    arms = results.arms
+    numeric = [k for k in arms[0].factors if all(type(a.factors[k]) in (int, float) for a in arms)]
     if not numeric:
         return None
     factor, scale = numeric[-1], _scale(results)
+
+    def level(arm: ArmResult) -> float:
+        return float(str(arm.factors[factor]))
+
     # Across widths, the question is what the computation buys.
-    by_flops = factor == "model.width" and all(arm["flops_per_example"] for arm in arms)
-    lines: dict[str, list[Record]] = {}
-    for arm in sorted(arms, key=lambda arm: arm["factors"][factor]):
+    by_flops = factor == "model.width" and all(arm.flops_per_example for arm in arms)
+    lines: dict[str, list[ArmResult]] = {}
+    for arm in sorted(arms, key=level):
         rest = [
-            v if k in ("arm", "model.name") else f"{k}={v}"
-            for k, v in arm["factors"].items()
+            str(v) if k in ("arm", "model.name") else f"{k}={v}"
+            for k, v in arm.factors.items()
             if k != factor
         ]
         lines.setdefault(", ".join(rest), []).append(arm)
     figure, (axes,) = figures.panels(1, 1, 9, 3.4)
     for index, members in enumerate(lines.values()):
-        x = [arm["flops_per_example"] if by_flops else arm["factors"][factor] for arm in members]
+        x = [arm.flops_per_example if by_flops else level(arm) for arm in members]
         axes.plot(
             x,
-            scale * numbers([a["mean"] for a in members]),
+            scale * numbers([a.mean for a in members]),
             "o",
             color=colour(index),
             linestyle=dashes(index),
         )
         for place, arm in zip(x, members, strict=True):
             axes.plot(
-                [place] * len(arm["values"]),
-                scale * numbers(arm["values"]),
+                [place] * len(arm.values),
+                scale * numbers(arm.values),
                 "_",
                 color=colour(index),
             )
-    levels = sorted({arm["factors"][factor] for arm in arms})
+    levels = sorted(set(map(level, arms)))
     if by_flops or (levels[0] > 0 and levels[-1] >= 8 * levels[0]):
         figures.log_axis(axes.xaxis)
     if not by_flops:
         axes.set_xticks(levels, [f"{level:g}" for level in levels])
     axes.set(
-        xlabel="FLOPs an example" if by_flops else factor, ylabel=_label(results, results["split"])
+        xlabel="FLOPs per example" if by_flops else factor, ylabel=_label(results, results.split)
     )
     if len(lines) > 1:
         figures.legend(figure, list(lines))
@@ -83,14 +81,14 @@ def by_factor(results: Record) -> bytes | None:
 
 
 @figures.style()
-def curves(results: Record) -> bytes:
+def curves(results: Results) -> bytes:
     figure, panels = figures.panels(1, 2, 9, _height(results, 3.4))
     for axes, split in zip(panels, ("train", "validation"), strict=True):
         floor = []
-        for index, arm in enumerate(results["arms"]):
+        for index, arm in enumerate(results.arms):
             steps, values = (
-                arm["curves"][split]["steps"],
-                _scale(results) * numbers(arm["curves"][split]["values"]),
+                arm.curves[split].steps,
+                _scale(results) * numbers(arm.curves[split].values),
             )
             if steps:
                 axes.plot(steps, values.mean(0), color=colour(index), linestyle=dashes(index))
@@ -106,51 +104,56 @@ def curves(results: Record) -> bytes:
         if len(floor) > 1 and (spread := np.nanmax(floor) - np.nanmin(floor)) > 0:
             axes.set_ylim(np.nanmin(floor) - spread / 20, np.nanmax(floor) + spread / 20)
         axes.set(xlabel="step", title=_label(results, split))
-    figures.legend(figure, [arm["name"] for arm in results["arms"]])
+    figures.legend(figure, [arm.name for arm in results.arms])
     return figures.png(figure)
 
 
 @figures.style()
-def costs(results: Record) -> bytes:
+def costs(results: Results) -> bytes:
     kinds = {
         "params": "parameters",
-        "flops_per_example": "FLOPs an example",
+        "flops_per_example": "FLOPs per example",
         "training_seconds": "training time (s)",
         "latency_ms": "latency of a batch (ms)",
     }
     figure, panels = figures.panels(1, 4, 9, _height(results, 3), sharey=True)
     for axes, (key, label) in zip(panels, kinds.items(), strict=True):
-        known = [(i, a) for i, a in enumerate(results["arms"]) if a[key] and a["mean"] is not None]
+        known = [
+            (i, a) for i, a in enumerate(results.arms) if getattr(a, key) and a.mean is not None
+        ]
         for index, arm in known:
-            if arm["interval"]:
+            if arm.interval:
                 axes.plot(
-                    [arm[key]] * 2,
-                    _scale(results) * numbers(study_text.possible(results, arm["interval"])),
+                    [getattr(arm, key)] * 2,
+                    _scale(results) * numbers(study_text.possible(results, arm.interval)),
                     color=colour(index),
                 )
             axes.plot(
-                arm[key], _scale(results) * arm["mean"], figures.marker(index), color=colour(index)
+                getattr(arm, key),
+                _scale(results) * numbers(arm.mean),
+                figures.marker(index),
+                color=colour(index),
             )
-        if sizes := [arm[key] for _, arm in known]:
+        if sizes := [getattr(arm, key) for _, arm in known]:
             axes.set_xlim(min(sizes) / 1.4, max(sizes) * 1.4)
             figures.log_axis(axes.xaxis)
         axes.set_xlabel(label)
-    panels[0].set_ylabel(_label(results, results["split"]))
-    figures.legend(figure, [arm["name"] for arm in results["arms"]])
+    panels[0].set_ylabel(_label(results, results.split))
+    figures.legend(figure, [arm.name for arm in results.arms])
     return figures.png(figure)
 
 
 @figures.style()
-def sensitivity(results: Record) -> bytes | None:
-    if not any(arm["search"] for arm in results["arms"]):
+def sensitivity(results: Results) -> bytes | None:
+    if not any(arm.search for arm in results.arms):
         return None
     figure, (axes,) = figures.panels(1, 1, 9, _height(results, 3.2))
-    rates = sorted({trial["learning_rate"] for arm in results["arms"] for trial in arm["search"]})
-    for index, arm in enumerate(results["arms"]):
-        trials = [t for t in arm["search"] if arm["weight_decay"] in (None, t["weight_decay"])]
+    rates = sorted({trial.learning_rate for arm in results.arms for trial in arm.search})
+    for index, arm in enumerate(results.arms):
+        trials = [t for t in arm.search if arm.weight_decay in (None, t.weight_decay)]
         x, y = (
-            numbers([t["learning_rate"] for t in trials]),
-            _scale(results) * numbers([t["value"] for t in trials]),
+            numbers([t.learning_rate for t in trials]),
+            _scale(results) * numbers([t.value for t in trials]),
         )
         axes.plot(
             x,
@@ -160,7 +163,7 @@ def sensitivity(results: Record) -> bytes | None:
             color=colour(index),
             linestyle=dashes(index),
         )
-        chosen = x == arm["learning_rate"]
+        chosen = x == arm.learning_rate
         axes.plot(x[chosen], y[chosen], "o", markersize=11, fillstyle="none", color=colour(index))
         lost = x[np.isnan(y)]
         axes.plot(
@@ -168,20 +171,20 @@ def sensitivity(results: Record) -> bytes | None:
         )
     figures.log_axis(axes.xaxis)
     axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
-    split = "train" if results["split"] == "train" else "validation"
+    split = "train" if results.split == "train" else "validation"
     axes.set(xlabel="learning rate", ylabel=_label(results, split))
-    figures.legend(figure, [arm["name"] for arm in results["arms"]])
+    figures.legend(figure, [arm.name for arm in results.arms])
     return figures.png(figure)
 
 
-def _height(results: Record, plot: float) -> float:
-    names = [arm["name"] for arm in results["arms"]]
+def _height(results: Results, plot: float) -> float:
+    names = [arm.name for arm in results.arms]
     return plot + 0.2 * (len(names) // figures.legend_columns(names))
 
 
-def _scale(results: Record) -> int:
-    return 100 if results["metric"] == "accuracy" else 1
+def _scale(results: Results) -> int:
+    return 100 if results.metric == "accuracy" else 1
 
 
-def _label(results: Record, split: str) -> str:
-    return f"{split} {results['metric']}" + " (%)" * (results["metric"] == "accuracy")
+def _label(results: Results, split: str) -> str:
+    return f"{split} {results.metric}" + " (%)" * (results.metric == "accuracy")

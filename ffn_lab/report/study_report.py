@@ -2,10 +2,11 @@
 
 import shlex
 
-from ffn_lab import records
-from ffn_lab.console import say, show_table
-from ffn_lab.records import Record, StudyFolder
+from ffn_lab.records import files
+from ffn_lab.records.folders import StudyFolder
+from ffn_lab.records.results import Results
 from ffn_lab.report import pages, profiles, study_board, study_figures, study_text, tables
+from ffn_lab.system.console import say, show_table
 
 _FIGURES = {
     "differences": study_figures.differences,
@@ -16,22 +17,22 @@ _FIGURES = {
 }
 
 
-def write(folder: StudyFolder, results: Record) -> None:
+def write(folder: StudyFolder, results: Results) -> None:
     path = folder.path
-    records.write_json(path / "results.json", results)
-    records.write_text(path / "results.csv", _csv(results))
+    files.write_record(path / "results.json", results)
+    files.write_text(path / "results.csv", _csv(results))
     both = (study_text.arms_table(results), study_text.differences_table(results))
-    records.write_text(path / "results.md", "\n".join(tables.markdown(*table) for table in both))
-    records.write_text(path / "results.tex", "\n".join(tables.latex(*table) for table in both))
+    files.write_text(path / "results.md", "\n".join(tables.markdown(*table) for table in both))
+    files.write_text(path / "results.tex", "\n".join(tables.latex(*table) for table in both))
     figures = {name: draw(results) for name, draw in _FIGURES.items()}
-    depth = profiles.draw_all({arm["name"]: arm["profile"] for arm in results["arms"]})
+    depth = profiles.draw_all({arm.name: arm.profile for arm in results.arms})
     for name, png in (figures | {f"depth_{kind}": png for kind, png in depth.items()}).items():
         if png:
-            records.write_bytes(path / "figures" / f"{name}.png", png)
+            files.write_bytes(path / "figures" / f"{name}.png", png)
     pages.write(
         path / "report.html",
         "study.html",
-        title=results["study"],
+        title=results.study,
         results=results,
         figures=figures,
         text=study_text,
@@ -41,17 +42,17 @@ def write(folder: StudyFolder, results: Record) -> None:
     study_board.write(path / "tensorboard", results)
 
 
-def show(results: Record) -> None:
+def show(results: Results) -> None:
     say("")
     show_table(*study_text.arms_table(results))
     say("")
     show_table(*study_text.differences_table(results), left=2)
     say("\n".join(["", study_text.answer(results), *study_text.cautions(results)]))
-    say(f"Report: {results['workdir']}/report.html")
-    say(f"Curves: tensorboard --logdir {shlex.quote(results['workdir'] + '/tensorboard')}")
+    say(f"Report: {results.workdir}/report.html")
+    say(f"Curves: tensorboard --logdir {shlex.quote(results.workdir + '/tensorboard')}")
 
 
-def _csv(results: Record) -> str:
+def _csv(results: Results) -> str:
     """One row an arm, with its values by seed or by fold."""
     keys = (
         "params",
@@ -63,19 +64,19 @@ def _csv(results: Record) -> str:
         "mean",
     )
     header = ["arm", "metric", "split", *keys, "interval_low", "interval_high"]
-    header += [f"value_{n}" for n in range(1, (results["folds"] or results["seeds"]) + 1)]
-    is_unbalanced = any(arm["balanced_accuracy"] for arm in results["arms"])
+    header += [f"value_{n}" for n in range(1, (results.folds or results.seeds) + 1)]
+    is_unbalanced = any(arm.balanced_accuracy for arm in results.arms)
     header += ["balanced_accuracy"] * is_unbalanced
     rows = [
         [
-            arm["name"],
-            results["metric"],
-            results["split"],
-            *(arm[key] for key in keys),
-            *(arm["interval"] or (None, None)),
-            *arm["values"],
-            *[(arm["balanced_accuracy"] or {}).get("mean")] * is_unbalanced,
+            arm.name,
+            results.metric,
+            results.split,
+            *(getattr(arm, key) for key in keys),
+            *(arm.interval or (None, None)),
+            *arm.values,
+            *[arm.balanced_accuracy and arm.balanced_accuracy.mean] * is_unbalanced,
         ]
-        for arm in results["arms"]
+        for arm in results.arms
     ]
     return tables.comma_separated(header, rows)

@@ -5,8 +5,10 @@ import html
 import io
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+
+from ffn_lab.records.answers import Classified, Continued, Estimated, Predictions
+from ffn_lab.records.run import Scores
 
 _FORMULA = re.compile(r"\s*[=+\-@](?<!^-)|-(?![\d.]+\Z)")  # A class may be named -1.
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
@@ -20,25 +22,30 @@ _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
 }
 
 
-def scores(values: Mapping[str, float]) -> str:
+def scores(values: Scores) -> str:
     """A split's scores in words."""
-    if "perplexity" in values:
-        return "loss {loss:.4f}, perplexity {perplexity:.2f}, on {examples:,} tokens".format(
-            **values
+    if values.perplexity is not None:
+        return (
+            f"loss {values.loss:.4f}, perplexity {values.perplexity:.2f}, "
+            f"on {values.examples:,} tokens"
         )
     forms = {"accuracy": "accuracy {:.2%}", "balanced_accuracy": "balanced accuracy {:.2%}"}
     forms |= {"rmse": "RMSE {:.5g}", "loss": "loss {:.4f}", "examples": "on {:,} examples"}
-    return ", ".join(form.format(values[name]) for name, form in forms.items() if name in values)
+    known = {name: value for name, value in values if value is not None}
+    return ", ".join(form.format(known[name]) for name, form in forms.items() if name in known)
 
 
-def predictions(rows: Sequence[Mapping[str, Any]]) -> str:
+def predictions(result: Predictions) -> str:
     """As CSV, with a column for each class's probability."""
-    header = [key for key in rows[0] if key != "probabilities"]
-    cells = [
-        [_rounded(c) for c in (*map(row.get, header), *row.get("probabilities", {}).values())]
-        for row in rows
-    ]
-    return comma_separated(header + [f"p({c})" for c in rows[0].get("probabilities", ())], cells)
+
+    def cells(row: Classified | Estimated | Continued) -> dict[str, object]:
+        if not isinstance(row, Classified):
+            return dict(row)
+        chances = {f"p({name})": chance for name, chance in row.probabilities.items()}
+        return {"input": row.input, "class": row.name, **chances}
+
+    rows = [[_rounded(cell) for cell in cells(row).values()] for row in result.predictions]
+    return comma_separated(list(cells(result.predictions[0])), rows)
 
 
 def _rounded(cell: object) -> object:

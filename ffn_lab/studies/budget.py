@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ffn_lab.config import ModelConfig
 from ffn_lab.errors import InputError
 from ffn_lab.models import cost
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.spec import DataSpec
 
 TOLERANCE = 0.02
 _MAX_WIDTH = 2**17

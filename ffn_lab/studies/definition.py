@@ -10,23 +10,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError
 
-from ffn_lab import settings, yaml_text
-from ffn_lab.config import Config, NonNegative, Number, Positive, Section, Word
+from ffn_lab.config import Config, precedence, settings, yaml_text
+from ffn_lab.config.schema import NonNegative, Number, Positive, Section, Word
+from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, suggestion
 from ffn_lab.pretrained import architectures
-from ffn_lab.settings import Settings
+from ffn_lab.records.run import Metric, SplitName
 
 MAX_ARMS = 100
 MAX_SEEDS = 1000
-MAX_TRIALS = 2000
 DEFAULT_SEEDS = 5
 DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01, "rmse": 0.002}  # The last, of the deviation.
-# The report shows each arm's last profile, and a study has too many trials to look at pictures of.
-_TRIAL_DEFAULTS = {"probes.count": 1, "probes.images": False}
 _BUDGET = re.compile(r"(params|flops)(?:\s*:\s*(\d+\.?\d*(?:e\d+)?)\s*([kmgb]?))?")
 
 
 Budget = tuple[str, int | str | None]  # What to match, and an amount, "first" or none.
+Grid = tuple[list[float], list[float]]  # Learning rates and weight decays.
 
 
 def _listed(value: Any) -> Any:
@@ -49,7 +48,7 @@ class Options(Section):
     model: str | None = None
     seeds: Annotated[int, Number, Field(ge=1, le=MAX_SEEDS)] | None = None
     folds: Annotated[int, Number, Field(ge=2, le=100)] | None = None
-    metric: Annotated[Literal["accuracy", "rmse", "loss"], Word] | None = None
+    metric: Annotated[Metric, Word] | None = None
     split: Annotated[Literal["validation", "test", "train"], Word] | None = None
     margin: NonNegative | None = None
     budget: Annotated[str, BeforeValidator(lambda value: str(value or "none").lower())] = "none"
@@ -60,7 +59,7 @@ class Options(Section):
 @dataclass(frozen=True)
 class Arm:
     name: str
-    factors: dict[str, Any]  # Its place in the grid; `arm` is its name under `arms`.
+    factors: Settings  # Its place in the grid; `arm` is its name under `arms`.
     config: Config
     fixed: frozenset[str]  # The keys that the study or the user set.
 
@@ -68,7 +67,7 @@ class Arm:
 @dataclass(frozen=True)
 class Study:
     name: str
-    tree: dict[str, Any]  # The file's content, with the user's changes merged in.
+    tree: dict[str, object]  # The file's content, with the user's changes merged in.
     options: Options
     arms: tuple[Arm, ...]
     contrasts: tuple[tuple[int, int], ...]  # (arm, baseline)
@@ -80,13 +79,24 @@ class Study:
         return self.options.seeds or (1 if self.options.folds else DEFAULT_SEEDS)
 
     @property
-    def split(self) -> str:
+    def split(self) -> SplitName:
         """Cross-validation is scored on its folds, each of which is a trial's test split."""
         return self.options.split or ("test" if self.options.folds else "validation")
 
+    def grid(self, arm: Arm) -> Grid:
+        """The values to search. A setting that the study or the user fixed is not searched."""
+        tune, config = self.options.tune, arm.config
+        search = tune if isinstance(tune, Search) else Search()
+        rates, decays = search.learning_rates or config.usual_rates, search.weight_decays
+        if tune is False or "train.learning_rate" in arm.fixed:
+            rates = (config.train.learning_rate,)
+        if not decays or not config.has_weight_decay or "train.weight_decay" in arm.fixed:
+            decays = (config.train.weight_decay,)
+        return sorted(set(rates)), sorted(set(decays))
+
 
 def locate(study: str | Path) -> Path:
-    shipped = {path.stem: path for path in (settings.CONFIGS / "studies").glob("*.yaml")}
+    shipped = {path.stem: path for path in (precedence.CONFIGS / "studies").glob("*.yaml")}
     path = Path(study).expanduser()
     if not path.is_file() and str(study).lower() in shipped:
         return shipped[str(study).lower()]
@@ -97,7 +107,9 @@ def locate(study: str | Path) -> Path:
     return path
 
 
-def read(path: Path, given: Settings, changes: Mapping[str, Any], offline: bool = False) -> Study:
+def read(
+    path: Path, given: Settings, changes: Mapping[str, object], offline: bool = False
+) -> Study:
     """The study in a file. `given` goes over its `base`, and `changes` over its other keys."""
     file = yaml_text.read_mapping(path)
     tree = {key.strip().lower(): value for key, value in file.items()}
@@ -122,12 +134,6 @@ def parse_budget(text: str) -> Budget | None:
     return match[1], round(float(match[2]) * scale) if match[2] else None
 
 
-def architecture(model: object, dataset: object) -> Settings:
-    """What a preset gives an arm. Its recipe is left behind, so that all arms share one."""
-    preset = settings.preset(model or settings.default_model(dataset), dataset)
-    return {key: value for key, value in preset.items() if key.startswith("model.")}
-
-
 @dataclass(frozen=True)
 class _Reader:
     path: Path
@@ -142,7 +148,7 @@ class _Reader:
         base = self.flat(tree.get("base"), self.lines.get("base"))
         if options.model:
             base = {"model.name": options.model} | base
-        base = settings.layered(base, given)
+        base = precedence.layered(base, given)
         groups = [self.arms(tree, base, given, level) for level in self.repeats(tree)]
         arms = tuple(itertools.chain(*groups))
         if options.folds:
@@ -216,7 +222,7 @@ class _Reader:
     ) -> tuple[Arm, ...]:
         listed, grid = tree.get("arms") or {}, tree.get("grid") or {}
         if not isinstance(listed, Mapping):
-            raise self.refuse(self.lines["arms"], "arms takes one `name: {settings}` line an arm.")
+            raise self.refuse(self.lines["arms"], "arms takes one `name: {settings}` line per arm.")
         if not isinstance(grid, Mapping) or not all(
             isinstance(v, list) and v for v in grid.values()
         ):
@@ -258,18 +264,9 @@ class _Reader:
             key for key in own if key == "seed" or key.startswith(("runtime.", "plugins."))
         ]:
             raise self.refuse(line, f"all arms share {shared[0]}. Move it under base.")
-        chosen = settings.layered(base, own)
         try:
-            chosen = architectures.with_origin(chosen, self.offline)
-            dataset = chosen.get("data.dataset")
-            preset = architecture(chosen.get("model.name"), dataset)
-            return settings.validate(
-                _TRIAL_DEFAULTS
-                | settings.recipe(dataset)
-                | preset
-                | chosen
-                | {"model.name": preset["model.name"]}
-            )
+            chosen = architectures.with_origin(precedence.layered(base, own), self.offline)
+            return precedence.resolve(chosen, in_study=True)
         except InputError as error:
             raise self.refuse(line, f"in the arm {name}: {error}") from None
 
@@ -284,7 +281,7 @@ class _Reader:
         line = self.lines.get("contrasts")
         if factor not in arms[0].factors:
             raise self.refuse(
-                line, f"{factor} is not a factor. {suggestion(factor, arms[0].factors)}"
+                line, f"{factor} is not a factor of the grid. {suggestion(factor, arms[0].factors)}"
             )
         levels = [arm.factors[factor] for arm in arms]
         pairs = tuple((i, levels.index(levels[i])) for i in later if levels.index(levels[i]) < i)

@@ -1,91 +1,126 @@
-"""The part of planning that needs the data and the models. It runs in a worker process."""
+"""From a study's definition to its plan. It needs the data and the models, so a worker runs it."""
 
-from typing import Any
+import re
+from collections.abc import Callable
 
-import numpy as np
 import psutil
 
-from ffn_lab import settings, startup
-from ffn_lab.config import Config, RuntimeConfig
+from ffn_lab.config import Config, RuntimeConfig, settings
 from ffn_lab.data import overview
 from ffn_lab.errors import InputError
-from ffn_lab.records import Record
-from ffn_lab.spec import DataSpec
-from ffn_lab.studies import budget, estimate
-from ffn_lab.studies.definition import Budget
-from ffn_lab.training import cluster, devices
-from ffn_lab.workflows import prepare
+from ffn_lab.records.run import Metric
+from ffn_lab.records.spec import DataSpec
+from ffn_lab.records.study import ArmPlan, Machine, Plan, Proposal
+from ffn_lab.studies import budget
+from ffn_lab.studies.definition import DEFAULT_MARGIN, Study
+from ffn_lab.system import startup
+from ffn_lab.system.console import warn
+from ffn_lab.training import devices, estimate
+from ffn_lab.workflows import train
 from ffn_lab.workflows.session import Session
 
 MAX_DEFAULT_JOBS = 8
 _BYTES_A_JOB = 3 * 2**30
 
 
-def machine(runtime: RuntimeConfig, jobs: int | None) -> Record:
-    """How many trials run side by side, with how many threads, on how many GPUs."""
-    gpus = len(devices.usable_gpus(runtime))
-    cores = startup.usable_cores()
+def machine(runtime: RuntimeConfig, jobs: int | None) -> Machine:
+    gpus, cores = len(devices.usable_gpus(runtime)), startup.usable_cores()
     if gpus:
         default = gpus // (runtime.replicas or 1)
     else:
         by_memory = psutil.virtual_memory().total // _BYTES_A_JOB
         default = min(cores // (runtime.threads or 1), by_memory, MAX_DEFAULT_JOBS)
     jobs = jobs or max(1, default)
-    return {"jobs": jobs, "gpus": gpus, "threads": runtime.threads or max(1, cores // jobs)}
+    return Machine(jobs=jobs, gpus=gpus, threads=runtime.threads or max(1, cores // jobs))
 
 
-def plan_arms(
-    configs: dict[str, Config],
-    wanted: Budget | None,
-    repeats: int,
-    jobs: int | None,
-    offline: bool,
-) -> Record:
-    """Each arm's final settings, its size and the time that a trial should take."""
-    runtime = next(iter(configs.values())).runtime
-    resources = machine(runtime, jobs)
-    shared = {"runtime.threads": resources["threads"], "runtime.replicas": runtime.replicas or 1}
-    configs = {name: settings.replace(config, shared) for name, config in configs.items()}
-    session = Session(cluster.start(next(iter(configs.values())).runtime), offline)
-    amount = None
-    if wanted:
-        if any(config.model.init_from for config in configs.values()):
-            raise InputError("A model from --init_from cannot be resized. Use --budget=none.")
-        for names in np.split(np.array(list(configs), object), repeats):
-            arms = {
-                name: (configs[name].model, session.dataset(configs[name])[0].spec)
-                for name in names
-                if not (configs[name].model.is_linear or configs[name].model.is_trees)
-            }
-            models, amount = budget.match(arms, *wanted) if arms else ({}, None)
-            configs |= {n: configs[n].model_copy(update={"model": models[n]}) for n in models}
-    speed = estimate.Speed.measure()
-    planned: list[dict[str, Any]] = []
-    seen: dict[str, tuple[list[str], tuple[str, ...], DataSpec]] = {}
-    for name, config in configs.items():
-        try:
-            run = session.prepare(config)
-        except InputError as error:
-            raise InputError(f"In the arm {name}: {error}") from None
-        data = run.data
-        seen.setdefault(data.origin, (overview.lines(data), data.cautions, data.spec))
-        first = next(iter(seen.values()))[2]
-        if data.spec.metric != first.metric:
-            raise InputError(f"The arm {name} has no {first.metric}, so it cannot be compared.")
-        planned.append(
-            {
-                "config": run.config.model_dump(mode="json"),
-                "dataset": run.data.spec.name,
-                **(prepare.NO_SIZE if config.model.is_trees else run.cost.totals()),
-                **speed.of(run),
-            }
-        )
-    return resources | {
-        "arms": planned,
-        "overview": [line for lines, _, _ in seen.values() for line in lines],
-        "cautions": [caution for _, cautions, _ in seen.values() for caution in cautions],
-        "metric": first.metric,
-        "target_std": first.target_std,
-        "amount": amount if repeats == 1 else None,
-        "device": session.cluster.devices.name,
+def propose(
+    study: Study, command: list[str], jobs: int | None, start: Callable[[RuntimeConfig], Session]
+) -> Proposal:
+    """Every check of the study has passed once this returns."""
+    runtime = study.arms[0].config.runtime
+    offered = machine(runtime, jobs)
+    shared: settings.Settings = {
+        "runtime.threads": offered.threads,
+        "runtime.replicas": runtime.replicas or 1,
     }
+    configs = {arm.name: settings.replace(arm.config, shared) for arm in study.arms}
+    session = start(configs[study.arms[0].name].runtime)
+    for caution in session.cluster.devices.cautions:
+        warn(caution)
+    configs, amount = _within_budget(study, configs, session)
+    speed, arms = estimate.flops_a_second(), []
+    seen: dict[str, tuple[list[str], tuple[str, ...], DataSpec]] = {}
+    for number, arm in enumerate(study.arms, 1):
+        try:
+            run = train.prepare(session, configs[arm.name])
+        except InputError as error:
+            raise InputError(f"In the arm {arm.name}: {error}") from None
+        seen.setdefault(
+            run.data.origin, (overview.lines(run.data), run.data.cautions, run.data.spec)
+        )
+        first = next(iter(seen.values()))[2]
+        if run.data.spec.metric != first.metric:
+            raise InputError(f"The arm {arm.name} has no {first.metric}, so it cannot be compared.")
+        rates, decays = study.grid(arm)
+        arms.append(
+            ArmPlan(
+                name=arm.name,
+                folder=f"{number:02}_{re.sub('[^A-Za-z0-9]+', '_', arm.name).strip('_')[:40]}",
+                factors=settings.as_json(arm.factors),
+                config=run.config,
+                learning_rates=rates,
+                weight_decays=decays,
+                **dict(run.size()),
+                **dict(run.timing(speed)),
+            )
+        )
+    metric, margin = _measure(study, first)
+    plan = Plan(
+        name=study.name,
+        question=study.options.question,
+        definition=settings.as_json(study.tree),
+        command=command,
+        data_cautions=[caution for _, cautions, _ in seen.values() for caution in cautions],
+        dataset=", ".join(dict.fromkeys(spec.name for _, _, spec in seen.values())),
+        metric=metric,
+        split=study.split,
+        margin=margin,
+        budget=(study.budget[0], amount) if study.budget else None,
+        contrasts=list(study.contrasts),
+        folds=study.options.folds,
+        seeds=study.seeds,
+        first_seeds=study.seeds,
+        arms=arms,
+    )
+    lines = [line for lines, _, _ in seen.values() for line in lines]
+    return Proposal(plan=plan, machine=offered, device=session.cluster.devices.name, overview=lines)
+
+
+def _within_budget(
+    study: Study, configs: dict[str, Config], session: Session
+) -> tuple[dict[str, Config], int | None]:
+    """The arms at their matched widths, and the amount unless each repeat has its own."""
+    if not study.budget:
+        return configs, None
+    if any(config.model.init_from for config in configs.values()):
+        raise InputError("A model from --init_from cannot be resized. Use --budget=none.")
+    names, size, amount = list(configs), len(configs) // study.repeats, None
+    for at in range(0, len(names), size):
+        arms = {
+            name: (configs[name].model, session.dataset(configs[name])[0].spec)
+            for name in names[at : at + size]
+            if configs[name].model.widths
+        }
+        models, amount = budget.match(arms, *study.budget) if arms else ({}, None)
+        configs = configs | {n: configs[n].model_copy(update={"model": models[n]}) for n in models}
+    return configs, amount if study.repeats == 1 else None
+
+
+def _measure(study: Study, spec: DataSpec) -> tuple[Metric, float]:
+    """The metric, and the margin in it."""
+    metric, margin = study.options.metric or spec.metric, study.options.margin
+    if metric != "loss" and (metric == "rmse") != (spec.metric == "rmse"):
+        raise InputError(f"This data has no {metric}. Use metric: {spec.metric}.")
+    usual = DEFAULT_MARGIN[metric] * (spec.target_std if metric == "rmse" else 1)
+    return metric, float(f"{usual:.2g}") if margin is None else margin

@@ -1,45 +1,51 @@
-"""What `compare` and `ablate` were asked for, turned into a new study or a resumed one."""
+"""What `compare` and `ablate` were asked for, checked as far as it can be without the data."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from ffn_lab import requests, settings, startup, yaml_text
+from ffn_lab.config import given, precedence, settings, yaml_text
+from ffn_lab.config.given import PathLike
+from ffn_lab.config.kinds import kind_of
+from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
-from ffn_lab.kinds import kind_of
-from ffn_lab.records import Record, StudyFolder
-from ffn_lab.requests import PathLike
-from ffn_lab.settings import Settings
-from ffn_lab.studies import definition, pool, study
-from ffn_lab.studies.plan import Plan
+from ffn_lab.records.folders import StudyFolder
+from ffn_lab.records.run import split_name
+from ffn_lab.records.study import Plan
+from ffn_lab.studies import definition, search
+from ffn_lab.studies.definition import Arm, Grid, Study
+from ffn_lab.system import plugins, startup
+from ffn_lab.system.console import warn
 
+COMPARE = precedence.CONFIGS / "studies" / "compare.yaml"
 MAX_JOBS = 64
-BASELINES = ("linear", "trees")
+MAX_TRIALS = 2000
+_ON_TABLES = ("plain", "residual", "mixer", "linear", "trees")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
-    source: PathLike | None
-    changes: Mapping[str, Any] | None
-    models: Sequence[str] | None = None
-    _: KW_ONLY
-    config: PathLike | None = None
-    seeds: int | None = None
-    folds: int | None = None
-    budget: str | None = None
-    repeat: str | None = None
-    split: str | None = None
-    dry_run: bool = False
-    jobs: int | None = None
-    workdir: PathLike | None = None
-    plugins: Sequence[PathLike] = ()
-    resume: bool = False
-    offline: bool = False
+    """The arguments of `api.ablate`."""
 
-    def run(self) -> Record:
+    study: PathLike | None
+    settings: Mapping[str, object] | None
+    models: Sequence[str] | None
+    config: PathLike | None
+    seeds: int | None
+    folds: int | None
+    budget: str | None
+    repeat: str | None
+    split: str | None
+    dry_run: bool
+    jobs: int | None
+    workdir: PathLike | None
+    plugins: Sequence[PathLike]
+    resume: bool
+    offline: bool
+
+    def __post_init__(self) -> None:
         if self.jobs is not None and not 1 <= self.jobs <= MAX_JOBS:
             raise InputError(f"--jobs={self.jobs} is refused: it should be from 1 to {MAX_JOBS}.")
         if len(startup.place_in_job()[1]) > 1:
@@ -48,39 +54,38 @@ class Request:
             raise InputError(
                 "--dry_run plans a new study. `report DIR` shows what a stored one lacks."
             )
-        given = requests.gather(None, self.config, self.changes)
-        launch = pool.Launch(self.plugins, self.offline)
-        return self._resume(given, launch) if self.resume else self._start(given, launch)
 
-    def _start(self, given: Settings, launch: pool.Launch) -> Record:
-        if self.source is None:
+    @cached_property
+    def given(self) -> Settings:
+        return given.gather(None, self.config, self.settings)
+
+    def new_study(self) -> Study:
+        if self.study is None:
             raise InputError("ablate needs a study: a YAML file, or a name such as activation.")
-        path = definition.locate(self.source)
-        keys = self._study_keys()
-        is_flat = kind_of(given.get("data.dataset")) in ("table", "vectors")
-        if path == settings.CONFIGS / "studies" / "compare.yaml" and is_flat and not self.models:
-            keys["arms"] = yaml_text.read_mapping(path)["arms"] | {
-                n: {"model": n} for n in BASELINES
-            }
-        defined = definition.read(path, given, keys, self.offline)
-        folder = StudyFolder.new(self.workdir, defined.name)
-        plan, machine = study.make_plan(
-            defined, self._command(path, given, folder), launch, self.jobs
+        path, keys = definition.locate(self.study), self._study_keys()
+        is_flat = kind_of(self.given.get("data.dataset")) in ("table", "vectors")
+        if path == COMPARE and is_flat and not self.models:
+            keys["arms"] = {name: {"model": name} for name in _ON_TABLES}
+        study = definition.read(path, self.given, keys, self.offline)
+        _check_size(
+            [study.grid(arm) for arm in study.arms], study.seeds * (study.options.folds or 1)
         )
-        shown = study.show_plan(plan, machine)
-        return shown if self.dry_run else study.start(plan, folder, launch, machine)
+        for name in plugins.changed(study.arms[0].config.plugins, self.plugins):
+            warn(f"The plug-in {name} has changed since these settings were stored.")
+        _warn_of_twins(study.arms)
+        hashes = {"plugins": plugins.fingerprints(self.plugins)}
+        arms = (replace(arm, config=arm.config.model_copy(update=hashes)) for arm in study.arms)
+        return replace(study, arms=tuple(arms))
 
-    def _resume(self, given: Settings, launch: pool.Launch) -> Record:
+    def resumed_plan(self, folder: StudyFolder) -> Plan:
         """Only what was said again has to agree: the rest is taken from the folder."""
-        folder = StudyFolder.existing(requests.folder_to_resume(self.workdir))
-        keys = self._study_keys()
-        seeds, split = keys.pop("seeds", None), keys.pop("split", None)
-        stored = definition.read(folder.path / "study.yaml", {}, {})
-        asked = definition.read(folder.path / "study.yaml", given, keys)
+        keys = {k: v for k, v in self._study_keys().items() if k not in ("seeds", "split")}
+        stored = definition.read(folder.definition, {}, {})
+        asked = definition.read(folder.definition, self.given, keys)
         before, after = (settings.as_settings(one.arms[0].config) for one in (stored, asked))
-        conflicts = [key for key in given if after.get(key) != before.get(key)]
+        conflicts = [key for key in self.given if after.get(key) != before.get(key)]
         conflicts += [key for key in keys if asked.tree[key] != stored.tree.get(key)]
-        if self.source and (path := definition.locate(self.source)).stem != "compare":
+        if self.study and (path := definition.locate(self.study)).stem != "compare":
             again = definition.read(path, {}, {}).tree
             conflicts += [key for key in ("arms", "grid") if again.get(key) != stored.tree.get(key)]
         if conflicts:
@@ -88,27 +93,38 @@ class Request:
                 f"--resume goes on with the stored study, which differs in {', '.join(conflicts)}. "
                 "Give only --resume and --workdir, or start a new study."
             )
-        plan = Plan.model_validate(folder.plan())
-        return study.resume(plan, folder, launch, seeds=seeds, jobs=self.jobs, split=split)
+        plan = folder.plan()
+        if edited := plugins.changed(plan.arms[0].config.plugins, self.plugins):
+            raise InputError(
+                f"The plug-in {edited[0]} has changed since the study began. Restore it."
+            )
+        if self.seeds is not None and not plan.seeds <= self.seeds <= definition.MAX_SEEDS:
+            raise InputError(
+                f"The study has {plan.seeds} seeds, and none is ever dropped. "
+                f"--seeds can raise that, up to {definition.MAX_SEEDS}."
+            )
+        plan = plan.model_copy(update={"seeds": self.seeds or plan.seeds})
+        _check_size([(a.learning_rates, a.weight_decays) for a in plan.arms], plan.trials_an_arm)
+        return plan
 
-    def _study_keys(self) -> dict[str, Any]:
+    def _study_keys(self) -> dict[str, object]:
         """What the flags change in the study's file."""
-        keys: dict[str, Any] = {"seeds": self.seeds, "folds": self.folds, "budget": self.budget}
-        keys["split"] = self.split and requests.split_name(self.split)
+        keys: dict[str, object] = {"seeds": self.seeds, "folds": self.folds, "budget": self.budget}
+        keys["split"] = self.split and split_name(self.split)
         if self.repeat:
             key, _, values = self.repeat.partition("=")
             keys["repeat"] = {key: yaml_text.parse(f"[{values}]", "--repeat")}
         if self.models is not None:
-            names = [settings.preset(model)["model.name"] for model in self.models]
+            names = [str(precedence.preset(model)["model.name"]) for model in self.models]
             if len(set(names)) != len(names) or len(names) < 2:
                 raise InputError("--models takes two or more different models, as in mlp,mixer.")
             keys["arms"] = {name: {"model": name} for name in names}
         return {key: value for key, value in keys.items() if value is not None}
 
-    def _command(self, path: Path, given: Settings, folder: StudyFolder) -> list[str]:
+    def command(self, folder: StudyFolder) -> list[str]:
         """A user's file may change, so its command names the folder's own copy of the study."""
-        words = ["ablate", str(folder.path / "study.yaml")]
-        if path.is_relative_to(settings.CONFIGS):
+        path, words = definition.locate(self.study or ""), ["ablate", str(folder.definition)]
+        if path.is_relative_to(precedence.CONFIGS):
             words = ["compare"] if path.stem == "compare" else ["ablate", path.stem]
             flags = {
                 "models": ",".join(self.models or ()),
@@ -118,10 +134,29 @@ class Request:
                 "split": self.split,
             }
             words += [f"--{flag}={value}" for flag, value in flags.items() if value]
-            words += [f"--set={key}={_text(value)}" for key, value in given.items()]
+            words += [f"--set={key}={_text(value)}" for key, value in self.given.items()]
         return ["python", "run.py", *words, *(f"--plugin={file}" for file in self.plugins)]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     is_plain = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value)
-    return value if is_plain else json.dumps(value)
+    return str(value) if is_plain else json.dumps(value)
+
+
+def _check_size(grids: Sequence[Grid], seeds: int) -> None:
+    trials = sum(seeds + search.most_trials(*grid) for grid in grids)
+    if trials > MAX_TRIALS:
+        raise InputError(
+            f"This study could take {trials:,} trials, and the limit is {MAX_TRIALS:,}. "
+            "Use fewer arms, seeds or values to tune."
+        )
+
+
+def _warn_of_twins(arms: Sequence[Arm]) -> None:
+    seen: dict[str, str] = {}
+    for arm in arms:
+        effective = arm.config.model_dump_json(
+            exclude={"model": {"name", *arm.config.model.unused}}
+        )
+        if seen.setdefault(effective, arm.name) != arm.name:
+            warn(f"The arms {seen[effective]} and {arm.name} differ in nothing that has an effect.")

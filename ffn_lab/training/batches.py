@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ffn_lab.config import Config
-from ffn_lab.data.augment import Augmentation
+from ffn_lab.data.images.augment import Augmentation
 from ffn_lab.data.rows import Split
 from ffn_lab.layers import registry
 from ffn_lab.training import optimizers

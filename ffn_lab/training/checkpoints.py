@@ -2,15 +2,17 @@
 
 import json
 import zipfile
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ffn_lab import records
-from ffn_lab.console import warn
 from ffn_lab.errors import InputError, first_line
+from ffn_lab.records import files
+from ffn_lab.records.base import FORMAT
+from ffn_lab.records.run import Scores
+from ffn_lab.system.console import warn
 
 
 @dataclass
@@ -21,7 +23,7 @@ class Position:
     first_loss: float | None = None
     unlogged: list[list[float]] = field(default_factory=list)  # Loss, accuracy, norm a step.
     best_step: int = 0
-    best: dict[str, float] | None = None  # The validation scores at `best_step`.
+    best: Scores | None = None  # The validation scores at `best_step`.
     seconds: float = 0.0
     training_seconds: float = 0.0
     log_sizes: dict[str, int] = field(default_factory=dict)
@@ -36,18 +38,19 @@ class Checkpoint:
 
 
 def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
-    header = json.dumps({"format": records.FORMAT} | asdict(checkpoint.position))
+    header = json.dumps({"format": FORMAT} | vars(checkpoint.position), default=Scores.as_json)
     arrays: dict[str, Any] = {"header": np.frombuffer(header.encode(), np.uint8)}
     arrays |= {f"weights/{i}": array for i, array in enumerate(checkpoint.weights)}
     arrays |= {f"best/{i}": array for i, array in enumerate(checkpoint.best_weights)}
     arrays |= {f"optimizer/{name}": array for name, array in checkpoint.optimizer.items()}
     path = folder / f"step_{checkpoint.position.step:09d}.npz"
-    with records.replacing(path) as partial:
+    with files.replacing(path) as partial:
         np.savez(partial, **arrays)
     # A later file is a damaged one that this run fell back from. It must not count as kept.
     earlier = [other for other in paths(folder) if other <= path]
     for stale in (*earlier[:-keep], *folder.glob(".partial-*")):
-        stale.unlink()
+        with files.writing(stale):
+            stale.unlink()
 
 
 def paths(folder: Path) -> list[Path]:
@@ -73,7 +76,8 @@ def load(path: Path) -> Checkpoint:
             raise ValueError(f"wrong checksum in {damaged}")
     with np.load(path, allow_pickle=False) as archive:
         header = json.loads(archive["header"].tobytes())
-        records.check_format(header.pop("format"), path)
+        files.check_format(header.pop("format"), path)
+        header["best"] = header["best"] and Scores.model_validate(header["best"])
 
         def group(prefix: str) -> dict[str, np.ndarray]:
             return {n.removeprefix(prefix): archive[n] for n in archive if n.startswith(prefix)}

@@ -3,17 +3,22 @@
 import contextlib
 import functools
 import itertools
+import os
+import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from ffn_lab import __version__
 from ffn_lab.config import RuntimeConfig
-from ffn_lab.console import warn
 from ffn_lab.errors import RunError, first_line
-from ffn_lab.startup import place_in_job
+from ffn_lab.records.run import Environment
+from ffn_lab.system.console import warn
+from ffn_lab.system.startup import place_in_job
 from ffn_lab.training import devices, rendezvous
 
 # Far above the keys of any strategy that the user's own program makes.
@@ -49,6 +54,19 @@ class Cluster:
         if self.workers > 1:
             spread += f" on {self.workers} workers (this is worker {self.worker})"
         return f"{self.devices.name}, {spread}"
+
+    def environment(self) -> Environment:
+        return Environment(
+            ffn_lab=__version__,
+            python=platform.python_version(),
+            tensorflow=tf.__version__,
+            keras=keras.__version__,
+            numpy=np.__version__,
+            platform=platform.platform(),
+            cpu_cores=os.cpu_count(),
+            devices=str(self),
+            tf32=self.devices.uses_tf32,
+        )
 
     def distribute(self, arrays: Any) -> Any:
         """A structure of arrays whose first axis is this worker's replicas, one slice to each."""

@@ -1,9 +1,9 @@
 """Where a run's numbers go: metrics.jsonl and TensorBoard."""
 
-from ffn_lab import yaml_text
-from ffn_lab.config import Config
+from ffn_lab.config import Config, settings
 from ffn_lab.models.cost import Cost
-from ffn_lab.records import RunFolder
+from ffn_lab.records.folders import RunFolder
+from ffn_lab.records.run import MetricsLine
 from ffn_lab.report import tables
 from ffn_lab.report.events import EventLog
 
@@ -18,10 +18,9 @@ class Logs:
         }
 
     def describe(self, config: Config, cost: Cost) -> None:
-        settings = yaml_text.dump(config.model_dump(mode="json"))
-        self._events["train"].text("config", tables.code_block(settings))
+        self._events["train"].text("config", tables.code_block(settings.as_yaml(config)))
         self._events["train"].text("model", tables.markdown(*cost.table()))
 
-    def metrics(self, split: str, step: int, values: dict[str, float]) -> None:
-        self._folder.append("metrics", {"step": step, "split": split} | values)
-        self._events[split].scalars(values, step)
+    def metrics(self, line: MetricsLine) -> None:
+        self._folder.append(line)
+        self._events[line.split].scalars(line.numbers(), line.step)

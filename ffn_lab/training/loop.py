@@ -12,12 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from ffn_lab.config import Config
-from ffn_lab.console import Bar, duration
 from ffn_lab.data.rows import Dataset
 from ffn_lab.errors import DivergedError, InterruptError
 from ffn_lab.models.cost import Cost
-from ffn_lab.records import RunFolder
-from ffn_lab.stats import merit
+from ffn_lab.records.folders import RunFolder
+from ffn_lab.records.run import MetricsLine
+from ffn_lab.system.console import Bar, duration
 from ffn_lab.training import batches, checkpoints
 from ffn_lab.training.checkpoints import Checkpoint, Position
 from ffn_lab.training.logs import Logs
@@ -124,7 +124,7 @@ class Loop:
                 if signalled and position.step < self._steps:
                     raise InterruptError(
                         f"Stopped at step {position.step:,} of {self._steps:,}, and saved. "
-                        f"Go on with --resume --workdir={self.folder.path}",
+                        f"Go on with {self.folder.resume_flags}",
                         stop.signal_number or signal.SIGTERM,
                     )
 
@@ -162,33 +162,35 @@ class Loop:
         if self._due(self._log_every):
             window = np.ma.masked_invalid(position.unlogged).mean(0).filled(np.nan)
             position.unlogged = []
-            values = dict(zip(("loss", "accuracy", "gradient_norm"), window.tolist(), strict=True))
-            if not self.data.spec.classes:
-                del values["accuracy"]
-                values["rmse"] = rmse(values["loss"], self.data.spec)
-            speed = len(steps) * self.config.train.examples_per_step / seconds
-            values |= {"learning_rate": rate, "examples_per_second": speed}
-            if self.config.train.precision == "float16":
-                values["loss_scale"] = float(log.loss_scale[-1])
+            loss, accuracy, norm = window.tolist()
+            train, spec = self.config.train, self.data.spec
+            line = MetricsLine(
+                step=position.step,
+                split="train",
+                loss=loss,
+                accuracy=accuracy if spec.classes else None,
+                rmse=None if spec.classes else rmse(loss, spec),
+                gradient_norm=norm,
+                learning_rate=rate,
+                examples_per_second=len(steps) * train.examples_per_step / seconds,
+                loss_scale=float(log.loss_scale[-1]) if train.precision == "float16" else None,
+            )
             if self._logs:
-                self._logs.metrics("train", position.step, values)
-            if values["loss"] > EXPLOSION * max(position.first_loss, 1):
-                raise self._diverged(
-                    f"the loss rose from {position.first_loss:.3g} to {values['loss']:.3g}"
-                )
+                self._logs.metrics(line)
+            if loss > EXPLOSION * max(position.first_loss, 1):
+                raise self._diverged(f"the loss rose from {position.first_loss:.3g} to {loss:.3g}")
         if self._due(self._evaluate_every):
             self._validate()
 
     def _validate(self) -> None:
         position = self.position
         scores = self.trainer.evaluate(self.data.validation)
-        if not math.isfinite(scores["loss"]):
+        if not math.isfinite(scores.loss):
             raise self._diverged("the validation loss is not finite")
         if self._logs:
-            values = {name: value for name, value in scores.items() if name != "examples"}
-            self._logs.metrics("validation", position.step, values)
+            self._logs.metrics(MetricsLine(step=position.step, split="validation", **dict(scores)))
         metric = self.data.spec.metric
-        if position.best is None or merit(scores, metric) > merit(position.best, metric):
+        if position.best is None or scores.merit(metric) > position.best.merit(metric):
             position.best, position.best_step = scores, position.step
             self.best_weights = self.trainer.state.weights()
 
@@ -217,9 +219,8 @@ class Loop:
         left = (self._steps - step) * self.position.training_seconds / step
         fit = f"acc {log.accuracy.mean():.1%}" if spec.classes else f"rmse {rmse(loss, spec):.4g}"
         if best := self.position.best:
-            fit += (
-                f"  validation {best[spec.metric]:{'.1%' if spec.metric == 'accuracy' else '.4g'}}"
-            )
+            form = ".1%" if spec.metric == "accuracy" else ".4g"
+            fit += f"  validation {best.value(spec.metric):{form}}"
         return (
             f"{step}/{self._steps}  loss {loss:.3f}  {fit}"
             f"  {self.examples_per_second:,.0f}/s  {duration(left)} left"

@@ -7,19 +7,16 @@ import keras
 import numpy as np
 
 from ffn_lab.config import Config
-from ffn_lab.data import splits
-from ffn_lab.data.rows import Dataset, Split
-from ffn_lab.models import whole
+from ffn_lab.data.rows import Dataset
 from ffn_lab.models.cost import Cost
-from ffn_lab.probes import analysis, diagnosis, health, weights
+from ffn_lab.probes import analysis, diagnosis, health, samples, weights
 from ffn_lab.probes.taps import Anatomy
-from ffn_lab.records import RunFolder
+from ffn_lab.records.folders import RunFolder
+from ffn_lab.records.run import ProbeLine
 from ffn_lab.report import pictures, profiles
 from ffn_lab.report.events import EventLog
-from ffn_lab.spec import DataSpec
 from ffn_lab.training import state
 
-_VALUES_A_PROBE = 2**26  # An uncompiled pass keeps every activation, on one device.
 _CONFUSION_EXAMPLES = 1000
 
 
@@ -33,30 +30,12 @@ def probe_steps(config: Config) -> set[int]:
     )
 
 
-def standardised(
-    split: Split, count: int, config: Config, spec: DataSpec, cost: Cost
-) -> analysis.Sample:
-    """A fixed sample of a split, as the core takes it, in batches that fit."""
-    subset = sample(split, count)
-    x = whole.preprocessor(config, spec)(subset.take(np.arange(len(subset)))).numpy()
-    return analysis.Sample(x, subset.labels, batch_size(cost))
-
-
-def sample(split: Split, count: int) -> Split:
-    """`count` examples or, of a text, windows with twice as many tokens in all."""
-    tokens = split.labels[0].size
-    return splits.sample(split, count if tokens == 1 else max(8, 2 * count // tokens))
-
-
-def batch_size(cost: Cost) -> int:
-    return max(2, _VALUES_A_PROBE // cost.activations)
-
-
 class Monitor:
     def __init__(
         self, core: keras.Model, config: Config, data: Dataset, cost: Cost, folder: RunFolder
     ) -> None:
-        self._anatomy, self._config, self._data, self._cost = Anatomy(core), config, data, cost
+        self._anatomy, self._config, self._data = Anatomy(core), config, data
+        self._sampler = samples.Sampler(config, data.spec, cost)
         self._folder = folder
         self._pictures = EventLog(folder.tensorboard / "weights")
         self.seconds = 0.0
@@ -64,11 +43,9 @@ class Monitor:
     def probe(self, step: int, now: list[np.ndarray], before: list[np.ndarray] | None) -> None:
         started = time.monotonic()
         state.load_weights(self._anatomy.core, now)
-        batch = self._sample(
-            self._data.train, min(self._config.probes.examples, batch_size(self._cost))
-        )
+        batch = self._sampler.probe_batch(self._data.train)
         profile = health.profile(self._anatomy, batch.x, batch.labels, before)
-        self._folder.append("probes", {"step": step, "blocks": profile.blocks})
+        self._folder.append(ProbeLine(step=step, blocks=profile.blocks))
         log = EventLog(self._folder.tensorboard / "blocks" / f"step_{step:07}")
         profiles.to_tensorboard(log, profile.blocks, profile.histograms)
         if self._config.probes.images and not self._data.spec.tokens:
@@ -76,9 +53,7 @@ class Monitor:
         self.seconds += time.monotonic() - started
 
     def diagnosis(self) -> str | None:
-        return diagnosis.diagnose(
-            [line["blocks"] for line in self._folder.lines("probes")], self._config
-        )
+        return diagnosis.diagnose([line.blocks for line in self._folder.probes()], self._config)
 
     def _draw(self, step: int) -> None:
         if (filters := weights.first_filters(self._anatomy)) is not None:
@@ -88,12 +63,9 @@ class Monitor:
                 "filters/token_mixing_by_block", pictures.token_mixing(mixing), step
             )
         if step == self._config.train.steps and self._data.spec.classes:
-            shown = self._sample(self._data.validation, _CONFUSION_EXAMPLES)
+            shown = self._sampler.take(self._data.validation, _CONFUSION_EXAMPLES)
             predicted = analysis.outcomes(self._anatomy, shown).predicted
             counts = analysis.confusion(predicted, shown.labels, len(self._data.spec.classes))
             self._pictures.image(
                 "confusion", pictures.confusion(counts, self._data.spec.classes), step
             )
-
-    def _sample(self, split: Split, count: int) -> analysis.Sample:
-        return standardised(split, count, self._config, self._data.spec, self._cost)

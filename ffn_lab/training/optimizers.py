@@ -9,7 +9,7 @@ import math
 import tensorflow as tf
 
 from ffn_lab.config import TrainConfig
-from ffn_lab.training.stacks import Role, Stack
+from ffn_lab.models.params import ParamInfo, Role
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
 SGD_MOMENTUM = 0.9
@@ -31,17 +31,17 @@ def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
     return config.learning_rate * factor[config.schedule]
 
 
-def rule(optimizer: str, stack: Stack) -> str:
-    return "adamw" if optimizer == "muon" and stack.role is not Role.HIDDEN else optimizer
+def rule(optimizer: str, info: ParamInfo) -> str:
+    return "adamw" if optimizer == "muon" and info.role is not Role.HIDDEN else optimizer
 
 
-def slot_count(optimizer: str, stack: Stack) -> int:
-    return 2 if rule(optimizer, stack) == "adamw" else 1
+def slot_count(optimizer: str, info: ParamInfo) -> int:
+    return 2 if rule(optimizer, info) == "adamw" else 1
 
 
 def update(
     optimizer: str,
-    stack: Stack,
+    info: ParamInfo,
     weights: tf.Tensor,
     gradient: tf.Tensor,
     slots: Slots,
@@ -51,9 +51,9 @@ def update(
     decay: tf.Tensor,
 ) -> tuple[tf.Tensor, Slots]:
     """The new weights and slots after update number `count`, counted from 1."""
-    if stack.role is not Role.OTHER:
+    if info.is_matrix:
         weights -= weights * decay * rate
-    match rule(optimizer, stack):
+    match rule(optimizer, info):
         case "adamw":
             mean = slots[0] + (gradient - slots[0]) * (1 - BETA_1)
             square = slots[1] + (tf.square(gradient) - slots[1]) * (1 - BETA_2)
@@ -61,8 +61,8 @@ def update(
             return weights - size * mean / (tf.sqrt(square) + EPSILON), [mean, square]
         case "muon":
             momentum = MUON_MOMENTUM * slots[0] + gradient
-            matrices = tf.reshape(gradient + MUON_MOMENTUM * momentum, (-1, *stack.matrix))
-            size = rate * MUON_RMS * math.sqrt(max(stack.matrix))
+            matrices = tf.reshape(gradient + MUON_MOMENTUM * momentum, (-1, *info.matrix))
+            size = rate * MUON_RMS * math.sqrt(max(info.matrix))
             return weights - size * tf.reshape(orthogonalized(matrices), weights.shape), [momentum]
         case _:
             velocity = SGD_MOMENTUM * slots[0] - rate * gradient

@@ -4,26 +4,24 @@ import math
 
 import numpy as np
 
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.run import Scores
+from ffn_lab.records.spec import DataSpec
 
-Scores = dict[str, float]
+TRAINING_EXAMPLES = 5000  # A summary scores this many of the training split.
 
 
 def from_sums(sums: np.ndarray, spec: DataSpec) -> Scores:
     """The rows of `sums` are loss, correct labels and labels; its columns may be the classes."""
-    loss, correct, examples = sums.sum(1).tolist()
-    scores = {"loss": loss / examples}
-    if spec.classes:
-        scores["accuracy"] = correct / examples
-    else:
-        scores["rmse"] = rmse(scores["loss"], spec)
-    if spec.unbalanced:
-        present = sums[2] > 0
-        scores["balanced_accuracy"] = float(np.mean(sums[1, present] / sums[2, present]))
-    scores["examples"] = round(examples)
-    if spec.tokens:  # Its examples are tokens.
-        scores["perplexity"] = math.exp(min(scores["loss"], 700))
-    return scores
+    total, correct, examples = sums.sum(1).tolist()
+    loss, present = total / examples, sums[2] > 0
+    return Scores(
+        loss=loss,
+        accuracy=correct / examples if spec.classes else None,
+        rmse=None if spec.classes else rmse(loss, spec),
+        balanced_accuracy=np.mean(sums[1, present] / sums[2, present]) if spec.unbalanced else None,
+        examples=round(examples),
+        perplexity=math.exp(min(loss, 700)) if spec.tokens else None,
+    )
 
 
 def rmse(loss: float, spec: DataSpec) -> float:

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ffn_lab.models import params
 from ffn_lab.training import optimizers
 from ffn_lab.training.cluster import Cluster
 from ffn_lab.training.stacks import Stacks
@@ -31,10 +32,10 @@ class State:
     """
 
     def __init__(self, core: keras.Model, optimizer: str, cluster: Cluster) -> None:
-        self.stacks = Stacks(core)
+        self.stacks = Stacks(params.of(core))
         self._cluster = cluster
         self._slot_counts = [
-            optimizers.slot_count(optimizer, stack) for stack in self.stacks.stacks
+            optimizers.slot_count(optimizer, stack.info) for stack in self.stacks.stacks
         ]
         with cluster.strategy.scope():
             self.variables: Values = tf.nest.map_structure(_variable, self._first_values(core))

@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from ffn_lab.config import Config
-from ffn_lab.data.augment import Augmentation
+from ffn_lab.data.images.augment import Augmentation
 from ffn_lab.models import whole
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.spec import DataSpec
 from ffn_lab.training import optimizers
 from ffn_lab.training.batches import Batch
 from ffn_lab.training.stacks import Stacks
@@ -83,9 +83,9 @@ class Step:
             gradients = [gradient * (clip / tf.maximum(norm, clip)) for gradient in gradients]
         updated = [
             optimizers.update(
-                self._train.optimizer, *group, count=count + 1, rate=rate, decay=decay
+                self._train.optimizer, stack.info, *group, count=count + 1, rate=rate, decay=decay
             )
-            for group in zip(
+            for stack, *group in zip(
                 self._stacks.stacks, values.weights, gradients, values.slots, strict=True
             )
         ]

@@ -9,7 +9,8 @@ import tensorflow as tf
 from ffn_lab.config import Config
 from ffn_lab.data.rows import Split
 from ffn_lab.models import builder
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.run import Scores
+from ffn_lab.records.spec import DataSpec
 from ffn_lab.training import batches, scores
 from ffn_lab.training.batches import Batch
 from ffn_lab.training.cluster import Cluster
@@ -50,7 +51,7 @@ class Trainer:
             self._traced = tf.function(self._steps, input_signature=signature, autograph=False)
         return StepLog(*self._traced(batch, rates, np.float32(decay), np.float32(signal)).numpy().T)
 
-    def evaluate(self, split: Split) -> dict[str, float]:
+    def evaluate(self, split: Split) -> Scores:
         """The split's scores. The loss has no smoothing and no penalties."""
         layout = batches.Layout(self._batch_size, self.cluster)
         with batches.ahead(batches.evaluation_batches(split, layout)) as feed:

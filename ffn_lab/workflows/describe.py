@@ -1,30 +1,29 @@
 """A model's shapes, parameters and FLOPs."""
 
 from ffn_lab.config import Config
-from ffn_lab.console import say, show_table
 from ffn_lab.data import sources
 from ffn_lab.errors import InputError
 from ffn_lab.models import cost
-from ffn_lab.records import Record
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.answers import DescribedLayer, Description
+from ffn_lab.records.spec import DataSpec
+from ffn_lab.system.console import say, show_table
 
 
 def describe(
     config: Config, shape: tuple[int, ...] | None, classes: int | None, offline: bool
-) -> Record:
+) -> Description:
     spec = _spec(config, shape, classes, offline)
     measured = cost.measure(config.model, spec)
     show_table(*measured.table(), left=2)
     say(f"Feedforward layers hold {measured.feedforward_share:.1%} of the parameters.")
-    keys = ("name", "part", "kind", "output_shape", "params", "flops")
-    return {
-        "model": config.model.name,
-        "input_shape": list(spec.input_shape),
-        "classes": len(spec.classes),
-        **measured.totals(),
-        "feedforward_share": measured.feedforward_share,
-        "layers": [{key: getattr(layer, key) for key in keys} for layer in measured.layers],
-    }
+    return Description(
+        model=config.model.name,
+        input_shape=spec.input_shape,
+        classes=len(spec.classes),
+        **dict(measured.size()),
+        feedforward_share=measured.feedforward_share,
+        layers=[DescribedLayer.model_validate(vars(layer)) for layer in measured.layers],
+    )
 
 
 def _spec(

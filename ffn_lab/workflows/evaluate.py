@@ -1,18 +1,18 @@
 """Scores a trained model."""
 
 from ffn_lab.config import Config
-from ffn_lab.console import say
-from ffn_lab.records import Record
+from ffn_lab.records.answers import Evaluation
+from ffn_lab.system.console import say
 from ffn_lab.training import cluster
 from ffn_lab.training.trainer import Trainer
-from ffn_lab.workflows import saved
+from ffn_lab.workflows.trained import Origin, load
 
 
-def evaluate(source: saved.Source, config: Config, split: str | None, offline: bool) -> Record:
+def evaluate(origin: Origin, config: Config, split: str | None, offline: bool) -> Evaluation:
     """With no split, the data is new: all of it is scored, unless it has a test split."""
     devices = cluster.start(config.runtime)
     say(f"Devices: {devices}")
-    trained = saved.load(source, config)
+    trained = load(origin, config)
     if split is None:
         name, split, rows = trained.load_new_data(offline)
     else:
@@ -22,4 +22,4 @@ def evaluate(source: saved.Source, config: Config, split: str | None, offline: b
         trainer = Trainer(config, trained.spec, devices)
         trainer.state.reset(trained.core)
         scores = trainer.evaluate(rows)
-    return {"dataset": name, "split": split, **scores, split: scores}
+    return Evaluation(dataset=name, split=split, scores=scores)

@@ -1,6 +1,5 @@
 """A trained model as a TensorFlow SavedModel, which runs without the lab."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,11 @@ import keras
 import tensorflow as tf
 
 from ffn_lab.config import Config
-from ffn_lab.records import Folder, Record
-from ffn_lab.spec import DataSpec
+from ffn_lab.records import files
+from ffn_lab.records.answers import ArrayInput, ColumnInput, Export, Interface
+from ffn_lab.records.spec import DataSpec
 from ffn_lab.training import cluster
-from ffn_lab.workflows import saved
+from ffn_lab.workflows.trained import Origin, load
 
 _COLUMN_VALUES = {
     "number": "a number; NaN if missing",
@@ -21,9 +21,9 @@ _COLUMN_VALUES = {
 }
 
 
-def export(source: saved.Source, config: Config, output: Path) -> Record:
+def export(origin: Origin, config: Config, output: Path) -> Export:
     cluster.start(config.runtime)
-    trained = saved.load(source, config)
+    trained = load(origin, config)
     model, spec = trained.whole_model(), trained.spec
     signature = tf.nest.map_structure(
         lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), model.input
@@ -41,7 +41,7 @@ def export(source: saved.Source, config: Config, output: Path) -> Record:
     archive.add_endpoint("serve", lambda inputs: model(inputs), [signature])
     archive.add_endpoint("predict", answers, [signature])
     interface = _interface(spec)
-    with Folder(output).writing():
+    with files.writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=output.parent) as partial:
             folder = Path(partial, "model")
@@ -49,17 +49,17 @@ def export(source: saved.Source, config: Config, output: Path) -> Record:
                 archive.write_out(str(folder), verbose=False)
             except tf.errors.OpError as error:
                 raise OSError(error.message) from error
-            (folder / "interface.json").write_text(json.dumps(interface, indent=2) + "\n")
+            (folder / "interface.json").write_text(files.to_json(interface.as_json()) + "\n")
             folder.rename(output)
-    return {"output": str(output), **interface}
+    return Export(output=str(output), **dict(interface))
 
 
-def _interface(spec: DataSpec) -> Record:
-    """What a caller has to know."""
-    inputs: list[Record] = [
-        {"name": name, "column": column.name, "kind": column.kind}
-        | {"values": _COLUMN_VALUES[column.kind]}
+def _interface(spec: DataSpec) -> Interface:
+    columns = [
+        ColumnInput(
+            name=name, column=column.name, kind=column.kind, values=_COLUMN_VALUES[column.kind]
+        )
         for name, column in zip(spec.input_names, spec.columns, strict=True)
     ]
-    whole = {"name": "inputs", "shape": [None, *spec.input_shape], "dtype": spec.input_dtype}
-    return {"inputs": inputs or [whole], "target": spec.target, "classes": list(spec.classes)}
+    whole = [ArrayInput(shape=[None, *spec.input_shape], dtype=spec.input_dtype)]
+    return Interface(inputs=columns or whole, target=spec.target, classes=list(spec.classes))

@@ -8,16 +8,16 @@ from scipy.special import softmax
 
 from ffn_lab.config import Config
 from ffn_lab.errors import InputError
-from ffn_lab.records import Record
+from ffn_lab.records.answers import Continued, Predictions
 from ffn_lab.training import cluster
-from ffn_lab.workflows import saved
+from ffn_lab.workflows.trained import Origin, load
 
 
 def generate(
-    source: saved.Source, config: Config, prompts: Sequence[str], length: int, temperature: float
-) -> Record:
+    origin: Origin, config: Config, prompts: Sequence[str], length: int, temperature: float
+) -> Predictions:
     cluster.start(config.runtime)
-    trained = saved.load(source, config)
+    trained = load(origin, config)
     tokenizer, context = trained.tokenizer, config.model.context
     assert tokenizer, "only a model of text gets here"
     encoded = [
@@ -38,5 +38,5 @@ def generate(
                 else logits.argmax()
             )
             ids.append(int(chosen))
-        results.append({"prompt": prompt, "continuation": tokenizer.decode(ids[-length:])})
-    return {"predictions": results}
+        results.append(Continued(prompt=prompt, continuation=tokenizer.decode(ids[-length:])))
+    return Predictions(predictions=results)

@@ -9,15 +9,17 @@ import tensorflow as tf
 from scipy.special import softmax
 
 from ffn_lab.config import Config
-from ffn_lab.console import warn
-from ffn_lab.data import arrays, image_files, image_folder
+from ffn_lab.config.kinds import is_arrays, is_table
+from ffn_lab.data import arrays
+from ffn_lab.data.images import files as image_files
+from ffn_lab.data.images import folder as image_folder
 from ffn_lab.errors import InputError
-from ffn_lab.kinds import is_arrays, is_table
 from ffn_lab.models import whole
-from ffn_lab.records import Record
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.answers import Classified, Estimated, Predictions
+from ffn_lab.records.spec import DataSpec
+from ffn_lab.system.console import warn
 from ffn_lab.training import cluster
-from ffn_lab.workflows import saved
+from ffn_lab.workflows.trained import Origin, load
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class _Inputs:
     batches: Iterator[np.ndarray]
 
 
-def predict(source: saved.Source, config: Config, paths: Sequence[Path]) -> Record:
+def predict(origin: Origin, config: Config, paths: Sequence[Path]) -> Predictions:
     cluster.start(config.runtime)
-    trained = saved.load(source, config)
+    trained = load(origin, config)
     spec, preprocess = trained.spec, whole.preprocessor(config, trained.spec)
     forward = tf.function(
         lambda x: trained.core(preprocess(x)),
@@ -38,17 +40,20 @@ def predict(source: saved.Source, config: Config, paths: Sequence[Path]) -> Reco
     found = [_read(path, config, spec) for path in paths]
     names = [name for inputs in found for name in inputs.names]
     outputs = np.concatenate([forward(x) for inputs in found for x in inputs.batches]).astype(float)
-    if spec.classes:
-        rows = [
-            {
-                "class": spec.classes[int(row.argmax())],
-                "probabilities": dict(zip(spec.classes, row.tolist(), strict=True)),
-            }
-            for row in softmax(outputs, 1)
-        ]
-    else:
-        rows = [{"value": v} for v in (outputs[:, 0] * spec.target_std + spec.target_mean).tolist()]
-    return {"predictions": [{"input": n} | row for n, row in zip(names, rows, strict=True)]}
+    if not spec.classes:
+        values = (outputs[:, 0] * spec.target_std + spec.target_mean).tolist()
+        return Predictions(
+            predictions=[Estimated(input=n, value=v) for n, v in zip(names, values, strict=True)]
+        )
+    classified = [
+        Classified(
+            input=name,
+            name=spec.classes[int(row.argmax())],
+            probabilities=dict(zip(spec.classes, row.tolist(), strict=True)),
+        )
+        for name, row in zip(names, softmax(outputs, 1), strict=True)
+    ]
+    return Predictions(predictions=classified)
 
 
 def _read(path: Path, config: Config, spec: DataSpec) -> _Inputs:
@@ -57,7 +62,7 @@ def _read(path: Path, config: Config, spec: DataSpec) -> _Inputs:
         what = "a table (.csv, .tsv, .parquet)" if spec.columns else "images or .npz files"
         raise InputError(f"The model reads {what}, unlike {path}.")
     if spec.columns:
-        from ffn_lab.data import table
+        from ffn_lab.data.tables import source as table
 
         features, notes = table.features_for(path, config.data, spec)
         for note in (*notes, *features.unseen(spec.columns)):

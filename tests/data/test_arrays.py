@@ -4,8 +4,8 @@ import zipfile
 import numpy as np
 import pytest
 
+from ffn_lab.config.kinds import kind_of
 from ffn_lab.errors import InputError
-from ffn_lab.kinds import kind_of
 from tests.support import everything, load
 
 Y = np.arange(40) % 2

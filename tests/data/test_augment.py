@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from ffn_lab.config import DataConfig
-from ffn_lab.data.augment import Augmentation
+from ffn_lab.data.images.augment import Augmentation
 
 COUNT = 400
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ffn_lab.data import image_files
+from ffn_lab.data.images import files as image_files
 from ffn_lab.errors import InputError
 from tests.support import everything, image_folder, load
 

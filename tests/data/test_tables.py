@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from ffn_lab.config import DataConfig
-from ffn_lab.data import table_file, table_values
+from ffn_lab.data.tables import file as table_file
+from ffn_lab.data.tables import values as table_values
 from ffn_lab.errors import InputError
 from tests.support import everything, load, shops, write_table
 

@@ -9,7 +9,8 @@ from tensorflow_datasets.image_classification import mnist
 
 from ffn_lab import api
 from ffn_lab.config import DataConfig
-from ffn_lab.data import sources, tfds_download
+from ffn_lab.data import sources
+from ffn_lab.data.tfds import download as tfds_download
 from ffn_lab.errors import InputError
 from tests.support import TINY, idx_folder, serving, striped
 

@@ -8,6 +8,7 @@ from matplotlib.path import Path as Outline
 
 from ffn_lab import api, cli
 from ffn_lab.demos import networks, polygons
+from tests.support import assert_keeps_keys
 
 
 @pytest.fixture
@@ -15,6 +16,7 @@ def demo(tmp_path):
     def run(name, **options):
         result = api.demo(name, workdir=tmp_path / str(len(list(tmp_path.iterdir()))), **options)
         assert all(Path(path).read_bytes().startswith(b"\x89PNG") for path in result["figures"])
+        assert_keeps_keys(f"demo_{name}", result)
         return result
 
     return run

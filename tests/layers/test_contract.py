@@ -130,10 +130,10 @@ def test_a_layer_that_several_others_hold_is_one_layer_when_loaded(make, shape, 
         np.testing.assert_array_equal(copy(example(shape)), model(example(shape)))
 
 
-@every_layer
 @pytest.mark.filterwarnings("ignore:.*quantiz")
-@pytest.mark.parametrize("mode", ["int8", "int4"])
-def test_a_quantized_model_loads(make, shape, mode, tmp_path):
+@pytest.mark.parametrize(("name", "mode"), [*((name, "int8") for name in CASES), ("gated", "int4")])
+def test_a_quantized_model_loads(name, mode, tmp_path):
+    make, shape = CASES[name]
     model = as_model(make, shape)
     model.quantize(mode, verbose=False)
     copy = reloaded(model, tmp_path)

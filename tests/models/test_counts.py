@@ -2,10 +2,12 @@ import keras
 import numpy as np
 import pytest
 
-from ffn_lab import api, layers, settings
+from ffn_lab import api, layers
+from ffn_lab.config import precedence, settings
 from ffn_lab.models import builder, cost, traced_flops
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.spec import DataSpec
 from tests.layers.catalogue import CASES
+from tests.support import assert_keeps_keys
 
 SPEC = DataSpec(name="toy", input_shape=(8, 12, 2), classes=("a", "b", "c"))
 
@@ -26,6 +28,7 @@ def test_published_mixers(model, params, multiply_adds):
 
 
 def test_small_reference_models():
+    assert_keeps_keys("describe", api.describe("mlp"))
     assert api.describe("mlp")["params"] == 235_146
     assert api.describe("mlp", {"model.hidden": "128,64"})["params"] == 109_386
     reference = {"patch": 7, "patch_overlap": 0, "width": 64, "token_hidden": 64, "depth": 4}
@@ -68,7 +71,7 @@ def test_einsum_and_convolution_are_counted_and_a_fourier_transform_is_unknown()
 
 @pytest.mark.parametrize("name", ["mlp", "plain", "residual", "mixer", "transformer"])
 def test_outline_agrees_with_the_built_model_which_keras_can_fit(name):
-    model = settings.resolve({"model.name": name, "model.depth": 1}).model
+    model = precedence.resolve({"model.name": name, "model.depth": 1}).model
     core = builder.build_core(model, SPEC, seed=0)
     assert cost.measure(model, SPEC).params == core.count_params()
     x = np.random.default_rng(0).normal(size=(16, *SPEC.input_shape))
@@ -79,14 +82,14 @@ def test_outline_agrees_with_the_built_model_which_keras_can_fit(name):
 
 def test_plain_and_residual_differ_in_the_skip_alone():
     plain, residual = (
-        settings.as_settings(settings.resolve({"model.name": n})) for n in ("plain", "residual")
+        settings.as_settings(precedence.resolve({"model.name": n})) for n in ("plain", "residual")
     )
     assert {key for key in plain if plain[key] != residual[key]} == {"model.name", "model.skip"}
 
 
 @pytest.mark.parametrize("init", ["glorot", "lecun", "he", "orthogonal", "normal"])
 def test_the_first_weights_are_those_under_keras_own_seeding(init):
-    model = settings.resolve({"model.name": "transformer", "model.init": init}).model
+    model = precedence.resolve({"model.name": "transformer", "model.init": init}).model
     ours = builder.build_core(model, SPEC, seed=3).get_weights()
     keras.utils.set_random_seed(3)
     theirs = builder.build_core(model, SPEC).get_weights()
@@ -94,7 +97,7 @@ def test_the_first_weights_are_those_under_keras_own_seeding(init):
 
 
 def test_a_seed_fixes_the_first_weights():
-    model = settings.resolve({"model.name": "residual", "model.width": 8}).model
+    model = precedence.resolve({"model.name": "residual", "model.width": 8}).model
     a, b, c = (builder.build_core(model, SPEC, seed=seed).get_weights() for seed in (1, 1, 2))
     assert all(np.array_equal(x, y) for x, y in zip(a, b, strict=True))
     assert not np.array_equal(a[0], c[0])

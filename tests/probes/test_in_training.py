@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ffn_lab import api, cli
-from ffn_lab.records import RunFolder
-from tests.support import TINY, events, last_weights, metrics
+from ffn_lab.records.folders import RunFolder
+from tests.support import TINY, assert_keeps_keys, events, last_weights, metrics, summary_of
 
 
 def test_probes_change_no_weight_and_work_on_replicas(tmp_path):
@@ -15,20 +15,20 @@ def test_probes_change_no_weight_and_work_on_replicas(tmp_path):
     api.train(None, changes | {"probes.enabled": False}, workdir=tmp_path / "off")
     assert last_weights(tmp_path / "on") == last_weights(tmp_path / "off")
     assert metrics(tmp_path / "on") == metrics(tmp_path / "off")
-    probes = RunFolder(tmp_path / "on").lines("probes")
-    assert [line["step"] for line in probes] == [1, 5, 10, 15, 20]
-    assert all(0 < line["blocks"][0]["update_ratio"] < 0.1 for line in probes)
-    assert RunFolder(tmp_path / "off").lines("probes") == []
+    probes = RunFolder(tmp_path / "on").probes()
+    assert [line.step for line in probes] == [1, 5, 10, 15, 20]
+    assert all(0 < line.blocks[0].update_ratio < 0.1 for line in probes)
+    assert RunFolder(tmp_path / "off").probes() == []
 
 
 def test_tensorboard_has_one_chart_a_measure_with_blocks_along_x(finished_run):
     log = events(finished_run / "tensorboard" / "blocks" / "step_0000203")
-    stored = RunFolder(finished_run).lines("probes")[-1]["blocks"]
+    stored = RunFolder(finished_run).probes()[-1].blocks
     assert len(log.Tags()["scalars"]) == 2 * 8 and len(log.Tags()["histograms"]) == 2 * 3
     points = log.Scalars("feedforward_by_block/effective_rank")
     assert [point.step for point in points] == [1, 2]
     assert [point.value for point in points] == pytest.approx(
-        [b["effective_rank"] for b in stored[1::2]]
+        [b.effective_rank for b in stored[1::2]]
     )
     images = events(finished_run / "tensorboard" / "weights").Tags()["images"]
     assert set(images) == {"filters/first_layer", "filters/token_mixing_by_block", "confusion"}
@@ -53,7 +53,8 @@ def test_inspect_and_report_agree_with_the_run(finished_run, tmp_path, digits, c
     assert cli.main(["inspect", str(folder), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result == json.loads((folder / "inspect.json").read_text())
-    summary = RunFolder(folder).summary()
+    summary = summary_of(folder)
+    assert_keeps_keys("inspect", result)
     assert "diagnosis" not in summary
     assert result["loss"] == pytest.approx(summary["validation"]["loss"], rel=1e-4)
     assert np.trace(result["confusion"]) / 180 == pytest.approx(summary["validation"]["accuracy"])

@@ -9,11 +9,12 @@ from scipy.special import softmax
 from scipy.stats import ortho_group
 from sklearn.metrics import confusion_matrix
 
-from ffn_lab import layers, settings
+from ffn_lab import layers
+from ffn_lab.config import precedence, settings
 from ffn_lab.models import builder
-from ffn_lab.probes import analysis, diagnosis, health, measures, weights
+from ffn_lab.probes import analysis, diagnosis, health, hidden, measures, weights
 from ffn_lab.probes.taps import Anatomy
-from ffn_lab.spec import DataSpec
+from ffn_lab.records.spec import DataSpec
 
 SPEC = DataSpec(name="toy", input_shape=(4, 6, 1), classes=("a", "b", "c"))
 X = np.random.default_rng(0).normal(size=(90, 4, 6, 1)).astype("float32")
@@ -22,7 +23,7 @@ SAMPLE = analysis.Sample(X, LABELS, batch_size=50)
 
 
 def config(**model):
-    return settings.resolve(settings.flatten({"model": {"name": "residual", "width": 8} | model}))
+    return precedence.resolve(settings.flatten({"model": {"name": "residual", "width": 8} | model}))
 
 
 def anatomy(**model):
@@ -55,8 +56,8 @@ def test_dead_units_are_counted_and_are_not_saturated(model):
     branch = net.blocks[1].branch
     set_biases(getattr(branch, "gate", branch.up), -50, 8)
     blocks = measured(net)
-    assert [block["dead_share"] for block in blocks] == [0, 8 / 32]
-    assert [block["saturated_share"] for block in blocks] == [0, 0]
+    assert [block.dead_share for block in blocks] == [0, 8 / 32]
+    assert [block.saturated_share for block in blocks] == [0, 0]
 
 
 @pytest.mark.parametrize(
@@ -65,14 +66,32 @@ def test_dead_units_are_counted_and_are_not_saturated(model):
 def test_saturated_units_are_counted(model):
     net = anatomy(**model)
     set_biases(net.blocks[0].branch.up, 9, 4)
-    assert [block["saturated_share"] for block in measured(net)] == [4 / 32, 0]
+    assert [block.saturated_share for block in measured(net)] == [4 / 32, 0]
+
+
+@pytest.mark.parametrize("shape", [(8,), (3, 8)])
+def test_a_users_hidden_units_are_read_off_its_graph_and_it_is_left_as_it_was(shape):
+    x = np.random.default_rng(0).normal(size=(5, *shape)).astype("float32")
+    block = BareTanh(6)
+    block(x)
+    before = [set(vars(layer)) for layer in (block.up, block.down)]
+    pre, post, _ = hidden.of(block, keras.ops.convert_to_tensor(x))
+    np.testing.assert_allclose(pre, x.reshape(-1, 8) @ block.up.kernel.numpy(), atol=1e-6)
+    np.testing.assert_allclose(post, np.tanh(pre), atol=1e-6)
+    assert [set(vars(layer)) for layer in (block.up, block.down)] == before
+
+
+def test_spatial_gating_has_hidden_units_too():
+    net = anatomy(name="mixer", patch=2, depth=1, token_mixing="gating", token_hidden=4)
+    set_biases(net.blocks[0].branch.up, -50, 1)
+    assert measured(net)[0].dead_share == 1 / 4
 
 
 def test_a_rank_one_layer_has_an_effective_rank_of_one():
     net = anatomy(skip=False)
     net.blocks[1].branch.down.kernel.assign(np.outer(np.linspace(-1, 1, 32), np.arange(8)))
     first, second = measured(net)
-    assert first["effective_rank"] > 5 and second["effective_rank"] == pytest.approx(1, abs=1e-3)
+    assert first.effective_rank > 5 and second.effective_rank == pytest.approx(1, abs=1e-3)
 
 
 @given(st.integers(1, 8))
@@ -85,8 +104,8 @@ def test_a_block_that_does_nothing_shows_in_every_probe():
     net = anatomy(depth=3)
     net.blocks[1].branch.down.kernel.assign(np.zeros((32, 8)))
     blocks, trace = measured(net), analysis.trace(net, SAMPLE)
-    assert blocks[1]["branch_ratio"] == 0 < blocks[0]["branch_ratio"]
-    assert blocks[1]["stream_rms"] == blocks[0]["stream_rms"]
+    assert blocks[1].branch_ratio == 0 < blocks[0].branch_ratio
+    assert blocks[1].stream_rms == blocks[0].stream_rms
     loss = trace.outcomes.losses.mean()
     same = [
         without == pytest.approx(loss, rel=1e-6)
@@ -102,23 +121,21 @@ def test_a_constant_branch_has_a_known_size_and_no_variation():
     for block, value in zip(net.blocks, (2, 6), strict=True):
         block.branch.down.set_weights([np.zeros((32, 8)), np.full(8, value)])
     first, second = measured(net)
-    assert (second["stream_rms"], second["branch_ratio"], second["variation"]) == pytest.approx(
-        (6, 3, 0)
-    )
-    assert first["gradient_norm"] == 0 and second["effective_rank"] == 0
+    assert (second.stream_rms, second.branch_ratio, second.variation) == pytest.approx((6, 3, 0))
+    assert first.gradient_norm == 0 and second.effective_rank == 0
 
 
 def test_gradient_update_and_histograms_equal_the_hand_computed_ones():
     net = anatomy(name="mlp", hidden=[5], activation="none")
     w1, b1, w2, b2 = net.core.get_weights()
     x = X.reshape(90, -1)
-    hidden = x @ w1 + b1
-    back = (softmax(hidden @ w2 + b2, 1) - np.eye(3)[LABELS]) / 90 @ w2.T
+    units = x @ w1 + b1
+    back = (softmax(units @ w2 + b2, 1) - np.eye(3)[LABELS]) / 90 @ w2.T
     profile = health.profile(net, X, LABELS, before=[0.99 * w1, b1, w2, b2])
     expected = np.hypot(np.linalg.norm(x.T @ back), np.linalg.norm(back.sum(0)))
-    assert profile.blocks[0]["gradient_norm"] == pytest.approx(expected, rel=1e-4)
-    assert profile.blocks[0]["update_ratio"] == pytest.approx(0.01, rel=1e-4)
-    for name, values in (("pre_activation", hidden), ("post_activation", hidden), ("weights", w1)):
+    assert profile.blocks[0].gradient_norm == pytest.approx(expected, rel=1e-4)
+    assert profile.blocks[0].update_ratio == pytest.approx(0.01, rel=1e-4)
+    for name, values in (("pre_activation", units), ("post_activation", units), ("weights", w1)):
         counts, edges = profile.histograms[0][name]
         assert (counts.sum(), edges[0], edges[-1]) == pytest.approx(
             (values.size, values.min(), values.max()), rel=1e-5
@@ -161,7 +178,7 @@ def test_token_weights_are_laid_out_on_the_patch_grid():
     net = anatomy(name="mixer", patch=2, depth=1, token_hidden=2)
     net.blocks[0].branch.up.kernel.assign(np.arange(12).reshape(6, 2))
     assert weights.token_filters(net)[1][1, ..., 0].tolist() == [[1, 3, 5], [7, 9, 11]]
-    assert [block["kind"] for block in measured(net)] == ["token_mixing", "feedforward"]
+    assert [block.kind for block in measured(net)] == ["token_mixing", "feedforward"]
 
 
 def test_the_diagnosis_names_the_block_and_the_remedy():

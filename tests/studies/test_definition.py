@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from ffn_lab import api, settings
+from ffn_lab import api
+from ffn_lab.config import precedence, settings
 from ffn_lab.errors import InputError
 from ffn_lab.studies import definition
 
@@ -26,7 +27,7 @@ def differing(a, b):
 def test_presets_give_arms_their_architecture_and_nothing_else():
     plain, _, mixer = shipped("compare").arms
     assert all(key.startswith("model.") for key in differing(plain, mixer))
-    assert mixer.config.train.weight_decay != settings.resolve({}).train.weight_decay
+    assert mixer.config.train.weight_decay != precedence.resolve({}).train.weight_decay
     assert shipped("compare").contrasts == ((1, 0), (2, 0), (2, 1))
 
 

@@ -9,11 +9,19 @@ import numpy as np
 import pytest
 
 from ffn_lab import api, cli
-from ffn_lab.errors import InputError, InterruptError
-from ffn_lab.records import RunFolder
+from ffn_lab.errors import InputError, InterruptError, RunError
 from ffn_lab.training import checkpoints
 from ffn_lab.training.trainer import Trainer
-from tests.support import ROOT, TINY, as_flags, events, idx_folder, last_weights, metrics, snapshot
+from tests.support import (
+    TINY,
+    as_flags,
+    events,
+    idx_folder,
+    last_weights,
+    metrics,
+    snapshot,
+    summary_of,
+)
 
 RUN = TINY | {"train.steps": 60, "train.checkpoint_every": 10, "train.log_every": 7}
 RUN |= {"model.dropout": 0.1, "model.stochastic_depth": 0.1, "data.shift": 1, "data.mixup": 0.2}
@@ -54,13 +62,13 @@ def stopped(stopped_once, tmp_path):
 def assert_same_run(folder, unbroken):
     assert last_weights(folder) == last_weights(unbroken)
     assert metrics(folder) == metrics(unbroken)
-    assert RunFolder(folder).summary()["test"] == RunFolder(unbroken).summary()["test"]
+    assert summary_of(folder)["test"] == summary_of(unbroken)["test"]
     ours, theirs = (events(f / "tensorboard" / "train").Scalars("loss") for f in (folder, unbroken))
     assert [(e.step, e.value) for e in ours] == [(e.step, e.value) for e in theirs]
 
 
 def test_a_resumed_run_equals_one_never_stopped(stopped, unbroken):
-    assert RunFolder(stopped).summary()["status"] == "interrupted"
+    assert summary_of(stopped)["status"] == "interrupted"
     assert api.evaluate(stopped)["examples"] == 360
     api.train(None, RUN, workdir=stopped, resume=True)
     assert_same_run(stopped, unbroken)
@@ -81,7 +89,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(stopped, unbroken, ca
 def test_a_worse_model_never_replaces_the_best_after_a_resume(stopped):
     folder = stopped / "checkpoints"
     checkpoint = checkpoints.newest(folder)
-    checkpoint.position.best["accuracy"] = 1.0
+    checkpoint.position.best = checkpoint.position.best.model_copy(update={"accuracy": 1.0})
     checkpoints.save(folder, checkpoint, keep=3)
     summary = api.train(workdir=stopped, resume=True)
     assert summary["best_step"] == checkpoint.position.best_step < 60
@@ -111,7 +119,9 @@ def test_a_conflicting_setting_is_named(stopped):
 
 def test_changed_data_is_refused(tmp_path):
     data = idx_folder(tmp_path / "data")
-    folder = interrupt(tmp_path / "run", TINY | {"data.dataset": str(data)}, after_steps=5)
+    folder = interrupt(
+        tmp_path / "run", TINY | {"data.dataset": str(data), "data.stream": True}, after_steps=5
+    )
     idx_folder(data, count=301)
     with pytest.raises(InputError, match="is not the data"):
         api.train(workdir=folder, resume=True)
@@ -150,12 +160,9 @@ def test_checkpoints_also_come_by_time(tmp_path):
     ]
 
 
-def test_a_run_of_format_1_still_opens(tmp_path, digits):
-    folder = shutil.copytree(ROOT / "tests" / "stored" / "run_format_1", tmp_path / "run")
-    stored = RunFolder(folder).summary()["test"]
-    assert api.evaluate(folder)["test"] == pytest.approx(stored, rel=1e-4)
-    logits = keras.saving.load_model(folder / "model.keras")(digits.test.take(np.arange(360)))
-    assert (np.argmax(logits, 1) == digits.test.labels).mean() == pytest.approx(stored["accuracy"])
-    for path in (folder / "summary.json", checkpoints.paths(folder / "checkpoints")[-1]):
-        path.unlink()
-    assert api.train(workdir=folder, resume=True)["test"] == pytest.approx(stored, rel=1e-3)
+def test_data_that_vanishes_during_a_run_is_not_taken_for_a_full_disk(tmp_path, monkeypatch):
+    data = idx_folder(tmp_path / "data")
+    monkeypatch.setattr(checkpoints, "save", lambda *_: shutil.rmtree(data, ignore_errors=True))
+    changes = {"data.dataset": str(data), "data.stream": True, "train.checkpoint_every": 5}
+    with pytest.raises(RunError, match=r"Cannot read .*idx3-ubyte: No such file"):
+        api.train(None, TINY | changes, workdir=tmp_path / "run")

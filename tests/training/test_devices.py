@@ -128,7 +128,7 @@ import os, psutil, sys, types
 psutil.virtual_memory = lambda: types.SimpleNamespace(total=2**40)
 sys.modules["tensorflow"] = types.ModuleType("tensorflow")
 sys.modules["keras"] = types.SimpleNamespace(backend=types.SimpleNamespace(backend=lambda: "tensorflow"))
-from ffn_lab import startup
+from ffn_lab.system import startup
 startup.load_tensorflow()
 assert os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] == "true"
 assert int(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"]) >= 2**20

@@ -7,7 +7,8 @@ import pytest
 import tensorflow as tf
 
 from ffn_lab.training import checkpoints
-from tests.support import TINY, WITH_GPUS, as_flags, finish, launch, wait_for
+from tests.processes import WITH_GPUS, finish, launch, wait_for
+from tests.support import TINY, as_flags
 
 GPUS = len(tf.config.list_physical_devices("GPU"))
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="TensorFlow finds no GPU")]
@@ -15,7 +16,9 @@ MIXER = TINY | {"model.name": "mixer"}
 
 
 def start(folder, changes, *flags):
-    return launch(*as_flags(changes), *flags, f"--workdir={folder}", env=WITH_GPUS)
+    return launch(
+        *as_flags(changes), *flags, f"--workdir={folder}", env=WITH_GPUS | {"XLA_FLAGS": None}
+    )
 
 
 def trained(folder, changes, *flags):

@@ -3,11 +3,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ffn_lab import settings
-from ffn_lab.config import TrainConfig
-from ffn_lab.models import builder
+from ffn_lab.config import TrainConfig, settings
 from ffn_lab.training import optimizers
-from ffn_lab.training.stacks import Role, Stacks
 from tests.support import feed, ready
 
 RATE, DECAY, CLIP = 0.01, 0.5, 0.7
@@ -50,34 +47,6 @@ def test_five_steps_equal_keras(name):
     assert log.gradient_norm.min() > CLIP
     for ours, theirs in zip(trainer.state.weights(), core.trainable_variables, strict=True):
         np.testing.assert_allclose(ours, theirs.numpy(), atol=2e-5, err_msg=theirs.path)
-
-
-def roles(core):
-    variables = core.trainable_variables
-    return {variables[i].path: stack for stack in Stacks(core).stacks for i in stack.members}
-
-
-def test_roles_follow_the_job_and_not_the_rank():
-    x = keras.Input((6, 8))
-    found = roles(keras.Model(x, keras.layers.MultiHeadAttention(2, 4, name="block_1")(x, x)))
-    assert {path: stack.role for path, stack in found.items()} == {
-        f"block_1/{part}/{kind}": Role.HIDDEN if kind == "kernel" else Role.OTHER
-        for part in ("query", "key", "value", "attention_output")
-        for kind in ("kernel", "bias")
-    }
-    assert {stack.matrix for stack in found.values() if stack.role is Role.HIDDEN} == {(8, 8)}
-
-
-def test_the_stem_the_head_and_embeddings_never_take_muon(digits):
-    def role_of(changes):
-        core = builder.build_core(settings.resolve(changes).model, digits.spec)
-        return {path: stack.role for path, stack in roles(core).items()}
-
-    mixer = role_of({"model.positions": True, "model.depth": 1})
-    assert mixer["stem/project/kernel"] == mixer["head/kernel"] == Role.EDGE
-    assert mixer["stem/position_embeddings"] == Role.OTHER
-    mlp = role_of({"model.name": "mlp"})
-    assert (mlp["block_1/up/kernel"], mlp["block_2/up/kernel"]) == (Role.EDGE, Role.HIDDEN)
 
 
 def test_the_cosine_schedule_equals_keras():

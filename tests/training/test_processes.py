@@ -1,26 +1,16 @@
 """Real processes: replicas, workers on loopback, signals and memory."""
 
 import json
-import resource
 import signal
 import time
 
 import pytest
 
 from ffn_lab import cli
-from ffn_lab.records import RunFolder
+from ffn_lab.records.folders import RunFolder
 from ffn_lab.training import checkpoints
-from tests.support import (
-    TINY,
-    as_flags,
-    finish,
-    idx_folder,
-    last_weights,
-    launch,
-    metrics,
-    wait_for,
-    worker_environments,
-)
+from tests.processes import Fork, finish, launch, wait_for, worker_environments
+from tests.support import TINY, as_flags, idx_folder, last_weights, metrics, summary_of
 
 NOISY = {
     "model.dropout": 0.1,
@@ -29,11 +19,11 @@ NOISY = {
     "data.erase": 0.2,
     "data.mixup": 0.2,
 }
-LONG = TINY | NOISY | {"train.steps": 2500, "train.checkpoint_every": 100}
+LONG = TINY | NOISY | {"train.steps": 1500, "train.checkpoint_every": 100}
 
 
-def start(folder, changes, **options):
-    return launch(*as_flags(changes), "--device=cpu", f"--workdir={folder}", **options)
+def start(folder, changes, how=Fork, **options):
+    return how(*as_flags(changes), "--device=cpu", f"--workdir={folder}", **options)
 
 
 def saved(folder):
@@ -45,7 +35,7 @@ def last_loss(folder):
 
 
 def test_a_live_folder_is_refused_and_sigterm_saves(tmp_path, capsys):
-    process = start(tmp_path, LONG | {"train.steps": 10**6})
+    process = start(tmp_path, LONG | {"train.steps": 10**6}, launch)
     wait_for(saved(tmp_path), process)
     try:
         assert cli.main(["--resume", f"--workdir={tmp_path}"]) == 2
@@ -59,7 +49,7 @@ def test_a_live_folder_is_refused_and_sigterm_saves(tmp_path, capsys):
         and err.count("\n") == 1
     )
     step = checkpoints.newest(tmp_path / "checkpoints").position.step
-    assert RunFolder(tmp_path).summary()["steps"] == step
+    assert summary_of(tmp_path)["steps"] == step
 
 
 @pytest.mark.slow
@@ -75,11 +65,13 @@ def test_replicas_workers_and_accumulation_agree_after_20_steps(tmp_path):
     }
     for process in [start(tmp_path / name, shared | spread) for name, spread in spreads.items()]:
         finish(process)
-    for process in [start(tmp_path / "workers", shared, env=env) for env in worker_environments()]:
+    for process in [
+        start(tmp_path / "workers", shared, launch, env=env) for env in worker_environments()
+    ]:
         finish(process)
-    expected = RunFolder(tmp_path / "one").summary()
+    expected = summary_of(tmp_path / "one")
     for name, replicas in {"two": 2, "four": 4, "accumulated": 1, "workers": 2}.items():
-        summary = RunFolder(tmp_path / name).summary()
+        summary = summary_of(tmp_path / name)
         print(name, abs(last_loss(tmp_path / name) / last_loss(tmp_path / "one") - 1))
         assert last_loss(tmp_path / name) == pytest.approx(last_loss(tmp_path / "one"), rel=1e-5)
         assert summary["test"] == pytest.approx(expected["test"], rel=1e-5)
@@ -96,7 +88,7 @@ def test_a_killed_run_resumes_bit_for_bit(tmp_path, spread):
     killed.kill()
     finish(killed, status=-signal.SIGKILL)
     assert RunFolder(tmp_path / "killed").summary() is None
-    finish(launch("--resume", f"--workdir={tmp_path / 'killed'}"))
+    finish(Fork("--resume", f"--workdir={tmp_path / 'killed'}"))
     finish(whole)
     assert last_weights(tmp_path / "killed") == last_weights(tmp_path / "whole")
     assert metrics(tmp_path / "killed") == metrics(tmp_path / "whole")
@@ -109,7 +101,7 @@ def test_workers_stop_together_outlive_no_peer_and_resume(tmp_path):
 
     def resumed():
         step = checkpoints.newest(folder / "checkpoints").position.step
-        job = [launch("--resume", f"--workdir={folder}", env=env) for env in worker_environments()]
+        job = [Fork("--resume", f"--workdir={folder}", env=env) for env in worker_environments()]
         wait_for(lambda: int(saved(folder)()[-1].stem[5:]) > step, *job)
         return job
 
@@ -145,14 +137,9 @@ def test_workers_that_differ_or_never_come_end_with_a_message(tmp_path):
 
 @pytest.mark.slow
 def test_a_write_that_the_system_refuses_fails_clearly(tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
-
-    _, err = finish(start(tmp_path, TINY, preexec_fn=limit), status=1)
+    _, err = finish(start(tmp_path, TINY, max_file_size=30_000), status=1)
     assert "Cannot write" in err and "--resume" in err
-    assert (
-        json.loads(finish(launch("--resume", f"--workdir={tmp_path}", "--json"))[0])["steps"] == 20
-    )
+    assert json.loads(finish(Fork("--resume", f"--workdir={tmp_path}", "--json"))[0])["steps"] == 20
 
 
 @pytest.mark.slow

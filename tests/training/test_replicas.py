@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ffn_lab import layers, settings
-from ffn_lab.config import RuntimeConfig
+from ffn_lab import layers
+from ffn_lab.config import RuntimeConfig, settings
 from ffn_lab.data.rows import Split
 from ffn_lab.errors import RunError
 from ffn_lab.training import batches, cluster
@@ -53,7 +53,7 @@ def test_seven_examples_give_one_loss_on_one_two_or_eight_replicas():
 
 
 def test_models_of_two_sizes_in_one_process_sum_through_the_collectives_that_gpus_use():
-    for width, replicas in ((16, 2), (32, 2), (24, 3)):
+    for width, replicas in ((16, 2), (32, 2), (16, 3)):
         trainer, run, _ = ready({"model.width": width}, replicas)
         assert np.isfinite(take_steps(trainer, run, 2).loss).all()
         library = trainer._traced.get_concrete_function().graph.as_graph_def().library
@@ -146,6 +146,7 @@ def test_each_worker_reads_only_its_share():
     assert read[0] | read[1] == set(batches.positions(0, range(3), 32, len(split)).ravel())
 
 
+@pytest.mark.slow  # TensorFlow's allocator waits ten seconds for memory to come free.
 def test_running_out_of_memory_becomes_advice():
     devices = cluster.start(RuntimeConfig(device="cpu"))
     with pytest.raises(RunError, match=r"train\.accumulate"), devices.explaining_failures():

@@ -9,12 +9,19 @@ from scipy.special import log_softmax
 
 from ffn_lab import api, cli
 from ffn_lab.errors import InputError
-from ffn_lab.records import RunFolder
-from tests.support import TINY, as_flags, events, last_weights, metrics
+from tests.support import (
+    TINY,
+    as_flags,
+    assert_keeps_keys,
+    events,
+    last_weights,
+    metrics,
+    summary_of,
+)
 
 
 def test_the_summary_reports_the_best_validation_step(finished_run):
-    summary = RunFolder(finished_run).summary()
+    summary = summary_of(finished_run)
     assert (summary["format"], summary["status"], summary["steps"]) == (1, "finished", 203)
     curve = {m["step"]: m["accuracy"] for m in metrics(finished_run) if m["split"] == "validation"}
     assert summary["validation"]["accuracy"] == curve[summary["best_step"]] == max(curve.values())
@@ -24,7 +31,7 @@ def test_the_summary_reports_the_best_validation_step(finished_run):
 def test_the_saved_model_takes_raw_pixels_and_gives_the_reported_score(finished_run, digits):
     model = keras.saving.load_model(finished_run / "model.keras")
     logits = model(digits.test.take(np.arange(360))).numpy()
-    test = RunFolder(finished_run).summary()["test"]
+    test = summary_of(finished_run)["test"]
     assert (logits.argmax(1) == digits.test.labels).mean() == pytest.approx(test["accuracy"])
     loss = -log_softmax(logits, 1)[np.arange(360), digits.test.labels].mean()
     assert loss == pytest.approx(test["loss"], rel=1e-5)
@@ -34,7 +41,7 @@ def test_the_saved_model_takes_raw_pixels_and_gives_the_reported_score(finished_
 def test_evaluate_counts_each_example_once(finished_run, split, batch, replicas):
     changes = {"train.batch_size": batch, "runtime.replicas": replicas}
     result = api.evaluate(finished_run, changes, split=split)
-    assert result[split] == pytest.approx(RunFolder(finished_run).summary()[split], rel=1e-5)
+    assert result[split] == pytest.approx(summary_of(finished_run)[split], rel=1e-5)
 
 
 def test_tensorboard_has_both_splits_under_one_tag_and_axis(finished_run):
@@ -50,7 +57,8 @@ def test_the_stored_config_repeats_the_run(finished_run, tmp_path, capsys):
     flags = [f"--config={finished_run / 'config.yaml'}", f"--workdir={tmp_path}", "--json"]
     assert cli.main(flags) == 0
     out, err = capsys.readouterr()
-    assert json.loads(out) == RunFolder(tmp_path).summary()
+    assert_keeps_keys("train", json.loads(out))
+    assert json.loads(out) == summary_of(tmp_path)
     assert metrics(tmp_path) == metrics(finished_run)
     assert err.startswith("Devices: CPU") and f"tensorboard --logdir {tmp_path}" in err
 
@@ -61,7 +69,7 @@ def test_a_diverging_run_stops_and_says_so(tmp_path, capsys, rate, cause):
     assert cli.main([*as_flags(TINY | changes), f"--workdir={tmp_path}"]) == 1
     message = capsys.readouterr().err
     assert "diverged" in message and cause in message
-    summary = RunFolder(tmp_path).summary()
+    summary = summary_of(tmp_path)
     assert summary["status"] == "diverged" and summary["steps"] < 200
     with pytest.raises(InputError, match="holds no weights"):
         api.evaluate(tmp_path)

@@ -1,0 +1,1 @@
+"""Models that are not neural networks, to compare with."""

@@ -1,0 +1,122 @@
+"""From what a user gave to the `Config` of a new run, a resumed one or a trained model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ffn_lab.config import precedence, settings
+from ffn_lab.config.kinds import is_table
+from ffn_lab.config.schema import Config, ModelConfig
+from ffn_lab.config.settings import Settings
+from ffn_lab.errors import InputError
+from ffn_lab.system import plugins
+from ffn_lab.system.console import warn
+
+PathLike = str | Path
+# Settings that do not change what a run computes, by the start of their keys.
+FREE_ON_RESUME = ("runtime.", "train.checkpoint_", "train.keep_", "data.data_dir", "data.stream")
+# How to read a file, which may be another one than the model was trained on.
+_OF_THE_FILE = tuple(f"data.{k}" for k in ("dataset", "target", "missing", "decimal", "day_first"))
+
+
+def gather(
+    model: str | None, file: PathLike | None, changes: Mapping[str, object] | None
+) -> Settings:
+    """What the user gave: the file's settings, then the model's name and the single settings."""
+    from_file = settings.read(Path(file).expanduser()) if file else {}
+    direct = settings.flatten(changes or {})
+    settings.check_keys(direct)
+    if model is not None:
+        direct["model.name"] = model
+    names = {
+        str(layer["model.name"]).lower() for layer in (from_file, direct) if "model.name" in layer
+    }
+    if len(names) > 1:
+        raise InputError(
+            f"{file} is for the model {from_file['model.name']}, and its settings would override "
+            f"those of {direct['model.name']}. Leave out --model, or the file's model.name."
+        )
+    return precedence.layered(from_file, direct)
+
+
+def new_config(given: Settings, plugin_files: Sequence[PathLike]) -> Config:
+    config = precedence.resolve(given)
+    for name in plugins.changed(config.plugins, plugin_files):
+        warn(f"The plug-in {name} has changed since these settings were stored.")
+    preset = precedence.preset(config.model.name, config.data.dataset)
+    for key in sorted(config.model.unused):
+        usual = preset.get(f"model.{key}", getattr(ModelConfig(), key))
+        if getattr(config.model, key) != getattr(ModelConfig.model_validate({key: usual}), key):
+            warn(f"model.{key} has no effect on this {config.model.name} model.")
+    return config.model_copy(update={"plugins": plugins.fingerprints(plugin_files)})
+
+
+def resumed_config(stored: Config, given: Settings, plugin_files: Sequence[PathLike]) -> Config:
+    """The stored settings, with the given ones that are free to change. Others must agree."""
+    if edited := plugins.changed(stored.plugins, plugin_files):
+        raise InputError(f"The plug-in {edited[0]} has changed since the run began. Restore it.")
+    before = settings.as_settings(stored)
+    given = {key: value for key, value in given.items() if not key.startswith("plugins.")}
+    if "train.epochs" in given and given.get("train.steps") is None:
+        given |= {
+            "train.steps": before["train.steps"],
+            "train.min_steps": before["train.min_steps"],
+        }
+    after = settings.as_settings(settings.replace(stored, given))
+    conflicts = [
+        f"{key} is {before.get(key)} there, not {after[key]}"
+        for key in given
+        if not key.startswith(FREE_ON_RESUME) and not _same(key, before.get(key), after[key])
+    ]
+    if conflicts:
+        raise InputError(
+            f"--resume goes on with the stored settings, and {'; '.join(conflicts)}. "
+            "Leave that out, or start a new run."
+        )
+    return settings.replace(
+        stored, {k: v for k, v in given.items() if k.startswith(FREE_ON_RESUME)}
+    )
+
+
+def reopened_config(
+    stored: Config, given: Settings, plugin_files: Sequence[PathLike], also_free: tuple[str, ...]
+) -> Config:
+    """The settings of a trained model, on this machine's devices."""
+    for name in plugins.changed(stored.plugins, plugin_files):
+        warn(f"The plug-in {name} has changed since this run was trained.")
+    free = (*FREE_ON_RESUME, *_OF_THE_FILE, "train.batch_size", "train.precision", *also_free)
+    if "data.dataset" in given and is_table(given["data.dataset"]) != is_table(stored.data.dataset):
+        what = "a" if is_table(stored.data.dataset) else "no"
+        raise InputError(f"The model reads {what} table, unlike {given['data.dataset']}.")
+    if fixed := [key for key in given if not key.startswith(free)]:
+        raise InputError(f"{fixed[0]} belongs to the trained model, and cannot be changed now.")
+    anywhere: Settings = {"runtime.device": "auto", "runtime.replicas": None}
+    config = settings.replace(stored, anywhere | given)
+    is_open = config.train.precision == "auto"
+    return settings.replace(config, {"train.precision": "float32"}) if is_open else config
+
+
+def _same(key: str, stored: Any, given: Any) -> bool:
+    """Whether a given value is one that was resolved to the stored one."""
+    if given in (None, "auto") and stored is not None:
+        return key in _FILLED_IN
+    if key in ("data.dataset", "model.init_from"):
+        path = os.path.realpath(os.path.expanduser(given))
+        linked = os.path.join(os.path.realpath(os.path.dirname(given)), os.path.basename(given))
+        return stored in (given, path, linked, given.lower().replace("-", "_"))
+    if key == "model.patch" and stored:
+        return stored in (given, given * len(stored))
+    if key == "model.name":
+        return bool(stored == given.lower())
+    return bool(stored == given)
+
+
+_FILLED_IN = (
+    "data.dataset",
+    "model.patch",
+    "train.precision",
+    "train.steps",
+    "train.log_every",
+    "train.evaluate_every",
+)

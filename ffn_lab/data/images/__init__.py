@@ -1,0 +1,1 @@
+"""Folders of image files, IDX files, and augmentation."""

@@ -1,0 +1,117 @@
+"""What the training rows say of each column, and every row as numbers in those terms."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import rankdata
+
+from ffn_lab.data.tables.values import Values
+from ffn_lab.records.spec import Column
+
+_FEWEST_ROWS_TO_SUSPECT = 30
+_MOST_ROWS_TO_SUSPECT = 20_000
+_GIVES_AWAY = 0.99
+
+
+@dataclass(frozen=True)
+class Features:
+    columns: list[Values]
+    place: Callable[[int], str]  # Of a row in its file.
+
+    def fit(self, rows: np.ndarray) -> tuple[list[Column], list[float], list[float]]:
+        """The columns as these rows show them, with their means and standard deviations."""
+        columns, means, deviations = [], [], []
+        for values in self.columns:
+            own, missing = values.rows[rows], values.is_missing[rows]
+            # Levels that occur once share the code of unseen ones, which is so trained too.
+            counts = (
+                np.bincount(own, minlength=len(values.levels)) if values.levels else np.zeros(0)
+            )
+            levels = [level for level, n in zip(values.levels, counts, strict=True) if n > 1]
+            facts = {"levels": levels, "has_missing": missing.any().item()}
+            columns.append(
+                Column.model_validate({"name": values.name, "kind": values.kind} | facts)
+            )
+            numbers = own[~missing] if not values.levels and not missing.all() else np.zeros(1)
+            means.append(float(numbers.mean()))
+            deviations.append(float(numbers.std()) if np.ptp(numbers) else 1.0)
+        return columns, means, deviations
+
+    def matrix(self, columns: Sequence[Column]) -> np.ndarray:
+        matrix = np.empty((len(self.columns[0].rows), len(columns)), np.float32)
+        for index, (values, column) in enumerate(zip(self.columns, columns, strict=True)):
+            matrix[:, index] = _codes(values, column)[values.rows] if values.levels else values.rows
+        return matrix
+
+    def texts(self, rows: np.ndarray) -> tuple[list[str], list[list[str]]]:
+        """A header, and these rows as they were understood."""
+        cells = [[self.place(row), *(v.text(row) for v in self.columns)] for row in rows.tolist()]
+        return ["where", *(values.name for values in self.columns)], cells
+
+    def unseen(self, columns: Sequence[Column]) -> Iterator[str]:
+        """A caution for each column with categories that a trained model has no embedding for."""
+        for values, column in zip(self.columns, columns, strict=True):
+            if values.levels and column.levels:
+                new = (_codes(values, column)[values.rows] == 0) & ~values.is_missing
+                if new.any():
+                    first = values.levels[values.rows[new.argmax()]]
+                    yield (
+                        f"In {new.sum():,} row(s), {column.name} has a value that training saw "
+                        f"once or never, such as “{first[:60]}”. All such values count as one."
+                    )
+
+    def suspects(self, rows: np.ndarray, labels: np.ndarray) -> Iterator[str]:
+        """A caution for each column that looks like a row id, or gives the target away."""
+        if len(rows) < _FEWEST_ROWS_TO_SUSPECT:
+            return
+        chosen = np.random.RandomState(0).permutation(len(rows))[:_MOST_ROWS_TO_SUSPECT]
+        for values in self.columns:
+            remedy = f"Leave it out with --set data.ignore={shlex.quote(values.name)}"
+            if _is_an_id(values):
+                yield f"“{values.name}” looks like a row id. {remedy}."
+            elif _foretells(values.rows[rows[chosen]], labels[chosen]) >= _GIVES_AWAY:
+                yield (
+                    f"“{values.name}” alone gives the target away. {remedy}, unless it "
+                    "will be known when you predict."
+                )
+
+
+def _codes(values: Values, column: Column) -> np.ndarray:
+    codes = {level: code for code, level in enumerate(column.levels, 1)}
+    return np.array([codes.get(level, 0) for level in values.levels])
+
+
+def _is_an_id(values: Values) -> bool:
+    present = values.rows[~values.is_missing]
+    if values.kind == "date" or len(np.unique(present)) < 0.95 * len(values.rows):
+        return False
+    if values.levels:
+        return True
+    is_named_so = re.search(
+        r"(\b|_)(id|index|key|no)(\b|_)|^row|[a-z]I[dD]$|\bI[dD]\b", values.name
+    )
+    counts_up = (np.diff(present) > 0).all() or np.ptp(present) < 1.1 * len(present)
+    return bool((present == np.round(present)).all() and (is_named_so or counts_up))
+
+
+def _foretells(values: np.ndarray, labels: np.ndarray) -> float:
+    """How alike the targets of neighbours are, in the column's order: 0 by chance, 1 at most."""
+    labels = labels[np.argsort(values, kind="stable")]
+    distinct, counts = np.unique(labels, return_counts=True)
+    if len(distinct) < 2:
+        return 0.0
+    if labels.dtype.kind == "f":
+        ranks = rankdata(labels)
+        return float(1 - np.mean(np.diff(ranks) ** 2) / (2 * ranks.var()))
+    by_chance = len(labels) - (counts**2).sum() / len(labels)
+    # Even a perfect column changes class once between each two of its values' runs.
+    unavoidable = len(distinct) - 1
+    if len(np.unique(values)) <= len(labels) / 10:
+        ordered = np.sort(values)
+        changes = ((labels[1:] != labels[:-1]) & (ordered[1:] == ordered[:-1])).sum()
+    else:
+        changes = (labels[1:] != labels[:-1]).sum() - unavoidable
+    return float(1 - changes / by_chance)

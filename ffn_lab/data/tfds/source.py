@@ -1,0 +1,171 @@
+"""A labelled image data set of TensorFlow Datasets."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_datasets as tfds
+
+from ffn_lab.config import DataConfig
+from ffn_lab.data.rows import DEFAULT_IMAGE_SIZE, InMemory, Readers, Source, Split, Streamed
+from ffn_lab.data.tfds import download as tfds_download
+from ffn_lab.data.tfds.tfrecords import RecordFiles
+from ffn_lab.errors import InputError
+
+_SCAN_BATCH = 256
+
+
+class _OtherRecords:
+    """ArrayRecord and Parquet copies, which TFDS itself reads by index."""
+
+    def __init__(self, builder: Any, split: str) -> None:
+        raw = tfds.decode.DeserializeMethod.RAW_BYTES
+        self._source = builder.as_data_source(split, deserialize_method=raw)
+        self._name = f"the {split} split in {builder.data_dir}"
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def fetch(self, indices: np.ndarray) -> list[bytes]:
+        return [self._source[index] for index in indices.tolist()]
+
+    def where(self, index: int) -> str:
+        return f"record {index} of {self._name}"
+
+
+def load(name: str, data_dir: str, config: DataConfig, offline: bool, readers: Readers) -> Source:
+    builder = tfds_download.find_builder(name, data_dir)
+    _keys(builder)  # Refuses a data set of another kind before it is downloaded.
+    tfds_download.prepare(builder, offline)
+    decode, image_bytes = _decoder(builder, config.image_size)
+    stream = readers.should_stream(
+        config.stream, builder.info.splits.total_num_examples * image_bytes
+    )
+    splits = {}
+    for split in ("train", "validation", "test"):
+        if split in builder.info.splits:
+            found = _scan(_records(builder, split), decode, stream, readers)
+            if found is not None:
+                splits[split] = found
+    if "train" not in splits:
+        raise InputError(
+            f"{name} has no labelled split named train. It has: {', '.join(builder.info.splits)}."
+        )
+    classes = tuple(builder.info.features[_keys(builder)[1]].names)
+    origin = f"TFDS, {builder.data_dir}"
+    return Source(
+        name, origin, classes, splits["train"], splits.get("validation"), splits.get("test")
+    )
+
+
+def whole_text(name: str, data_dir: str, offline: bool) -> bytes:
+    """TFDS keeps tiny_shakespeare as three consecutive pieces, one a split."""
+    builder = tfds_download.find_builder(name, data_dir)
+    tfds_download.prepare(builder, offline)
+    pieces = (builder.as_dataset(split) for split in ("train", "validation", "test"))
+    return b"".join(row["text"] for piece in pieces for row in piece.as_numpy_iterator())
+
+
+def _keys(builder: Any) -> tuple[str, str]:
+    """The names of the image and of its label."""
+    features = builder.info.features
+    names = list(features) if isinstance(features, tfds.features.FeaturesDict) else []
+    preferred = [*(builder.info.supervised_keys or ()), "image", "label"]
+    names.sort(key=lambda name: name not in preferred)
+    image, label = (
+        next((name for name in names if isinstance(features[name], kind)), None)
+        for kind in (tfds.features.Image, tfds.features.ClassLabel)
+    )
+    if image is None or label is None:
+        raise InputError(
+            f"{builder.name} is not a data set of images with one class each. Try fashion_mnist."
+        )
+    return image, label
+
+
+def _decoder(builder: Any, size: tuple[int, ...] | None) -> tuple[Callable[..., Any], int]:
+    """A function from a record to (image, label), and the bytes of one image."""
+    image_key, label_key = _keys(builder)
+    feature = builder.info.features[image_key]
+    features = tfds.features.FeaturesDict(
+        {image_key: feature, label_key: builder.info.features[label_key]}
+    )
+    if size is None:
+        size = (DEFAULT_IMAGE_SIZE,) if None in feature.shape[:2] else feature.shape[:2]
+    shape = (size[0], size[-1], feature.shape[2] or 3)
+    dtype = tf.uint8 if feature.np_dtype == np.uint8 else tf.float32
+
+    def decode(record: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        example = features.deserialize_example(record)
+        image = example[image_key]
+        if feature.shape[2] is None:  # Grey, grey with alpha, colour, or colour with alpha.
+            grey = tf.shape(image)[2] < 3
+            image = tf.gather(image, tf.where(grey, [0, 0, 0], [0, 1, 2]), axis=2)
+        if tuple(feature.shape[:2]) != shape[:2]:
+            image = tf.image.resize(image, shape[:2], antialias=True)
+            image = tf.round(image) if dtype == tf.uint8 else image
+        return tf.ensure_shape(tf.cast(image, dtype), shape), example[label_key]
+
+    return decode, int(np.prod(shape)) * dtype.size
+
+
+def _records(builder: Any, split: str) -> RecordFiles | _OtherRecords:
+    if builder.info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
+        return _OtherRecords(builder, split)
+    info = builder.info.splits[split]
+    records = RecordFiles([Path(part.filename) for part in info.file_instructions])
+    if len(records) != info.num_examples:
+        raise InputError(
+            f"The {split} split in {builder.data_dir} has {len(records):,} of its "
+            f"{info.num_examples:,} records. Prepare the data set again."
+        )
+    return records
+
+
+def _scan(
+    records: RecordFiles | _OtherRecords, decode: Callable[..., Any], stream: bool, readers: Readers
+) -> Split | None:
+    """Decode every record now, so that a corrupt one is found before training.
+
+    Workers divide a streamed split between them. Returns None for a split without labels.
+    """
+    batches = [
+        np.arange(start, min(start + _SCAN_BATCH, len(records)))
+        for start in range(0, len(records), _SCAN_BATCH)
+    ]
+    if stream:
+        batches = batches[readers.index :: readers.count]
+    labels, kept = np.zeros(len(records), np.int64), np.empty(0)
+    decoded = Streamed(records.fetch, decode).read(batches)
+    for indices in batches:
+        try:
+            images, labels[indices] = next(decoded)
+        except tf.errors.OpError:
+            _name_the_corrupt(records, decode, indices)
+            raise
+        if not stream:
+            if indices[0] == 0:
+                kept = np.empty((len(records), *images.shape[1:]), images.dtype)
+            kept[indices] = images
+    if stream:
+        labels = readers.total(labels)
+    if (labels < 0).all():
+        return None
+    if (labels < 0).any():
+        raise InputError(f"There is no label in {records.where(int(labels.argmin()))}.")
+    rows = Streamed(records.fetch, lambda record: decode(record)[0]) if stream else InMemory(kept)
+    return Split.whole(rows, labels)
+
+
+def _name_the_corrupt(
+    records: RecordFiles | _OtherRecords, decode: Callable[..., Any], indices: np.ndarray
+) -> None:
+    for index, record in zip(indices, records.fetch(indices), strict=True):
+        try:
+            decode(tf.constant(record))
+        except (tf.errors.OpError, ValueError):
+            raise InputError(
+                f"The image in {records.where(index)} is corrupt. Prepare the data set again."
+            ) from None

@@ -1,0 +1,11 @@
+"""The demonstrations, by name."""
+
+from ffn_lab.demos import approximation, collapse, forward, regions, xor
+
+RUNS = {
+    "xor": xor.run,
+    "collapse": collapse.run,
+    "forward": forward.run,
+    "regions": regions.run,
+    "approximation": approximation.run,
+}

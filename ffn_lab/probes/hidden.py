@@ -1,0 +1,76 @@
+"""A branch's hidden units, before and after their activation."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from ffn_lab.layers import FeedForward, GatedFeedForward, TokenMixing, parts
+from ffn_lab.layers.feedforward import HiddenLayer
+
+
+class Hidden(NamedTuple):
+    """The tensors are (examples × rows, units)."""
+
+    pre: tf.Tensor
+    post: tf.Tensor
+    activate: Callable[[Any], Any] | None  # None if a user's block does not say.
+
+
+def of(branch: keras.Layer, x: tf.Tensor) -> Hidden | None:
+    """For the branch's own input. None for a branch without hidden units."""
+    # A user's subclass of these may compute anything, so the types have to be exact.
+    if type(branch) not in (FeedForward, GatedFeedForward, TokenMixing, HiddenLayer):
+        return _traced(branch, x)
+    rows = _rows(tf.linalg.matrix_transpose(x) if type(branch) is TokenMixing else x)
+    if type(branch) is GatedFeedForward:
+        return Hidden(branch.gate(rows), branch.hidden_units(rows), branch.activate)
+    pre = branch.up(rows)
+    return Hidden(pre, branch.activate(pre), branch.activate)
+
+
+def _traced(branch: keras.Layer, x: tf.Tensor) -> Hidden | None:
+    """What the first Dense layer gives and the last one takes, read off the branch's graph.
+
+    So a user's block is probed with no help from it, and is never changed.
+    """
+    dense_of = {
+        id(layer.kernel): layer
+        for layer in parts.descendants(branch)
+        if isinstance(layer, keras.layers.Dense) and layer.built
+    }
+    if len(dense_of) < 2:
+        return None
+    variables = branch.trainable_variables, branch.non_trainable_variables
+    called: list[keras.layers.Dense] = []
+
+    def dense_inputs(x: tf.Tensor, weights: list[tf.Tensor], state: list[tf.Tensor]) -> list[Any]:
+        branch.stateless_call(weights, state, x)
+        kernels = {
+            tensor.ref(): dense_of[id(variable)]
+            for variable, tensor in zip(itertools.chain(*variables), weights + state, strict=True)
+            if id(variable) in dense_of
+        }
+        matmuls = [
+            operation
+            for operation in x.graph.get_operations()
+            if "MatMul" in operation.type and operation.inputs[1].ref() in kernels
+        ]
+        called.extend(kernels[operation.inputs[1].ref()] for operation in matmuls)
+        return [operation.inputs[0] for operation in matmuls]
+
+    values = ([tf.convert_to_tensor(variable) for variable in group] for group in variables)
+    inputs = tf.function(dense_inputs, autograph=False)(x, *values)
+    if len(called) < 2:
+        return None
+    first = called[0]
+    pre = _rows(inputs[0]) @ first.kernel + (first.bias if first.use_bias else 0)
+    is_linear = first.activation is keras.activations.linear
+    activate = getattr(branch, "activate", None) if is_linear else first.activation
+    return Hidden(pre, _rows(inputs[-1]), activate)
+
+
+def _rows(x: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(x, (-1, x.shape[-1]))

@@ -1,0 +1,1 @@
+"""The typed records of runs, studies and commands, and the files that hold them."""

@@ -1,0 +1,153 @@
+"""What a run records: its scores, its logs and its summary."""
+
+import math
+from typing import Annotated, Literal, get_args
+
+from pydantic import AfterValidator
+
+from ffn_lab.errors import InputError, either
+from ffn_lab.records.base import Omitted, Real, Record, Stored
+
+SplitName = Literal["train", "validation", "test"]
+Metric = Literal["accuracy", "rmse", "loss"]
+BlockKind = Literal["feedforward", "token_mixing"]
+
+
+def split_name(name: str) -> SplitName:
+    splits: tuple[SplitName, ...] = get_args(SplitName)
+    if name.lower() not in splits:
+        raise InputError(f"There is no split named {name}. Use {either(splits)}.")
+    return splits[splits.index(name.lower())]
+
+
+class Scores(Record):
+    """Of one split. The examples of a text are its tokens."""
+
+    loss: Real
+    accuracy: Omitted[Real] = None
+    rmse: Omitted[Real] = None
+    balanced_accuracy: Omitted[Real] = None
+    examples: int
+    perplexity: Omitted[Real] = None
+
+    def value(self, metric: Metric | Literal["balanced_accuracy"]) -> float | None:
+        number: float | None = getattr(self, metric)
+        return number if number is not None and math.isfinite(number) else None
+
+    def merit(self, metric: Metric) -> tuple[float, ...]:
+        """Higher is better. The loss settles a tie in accuracy."""
+        loss = self.loss if math.isfinite(self.loss) else math.inf
+        return (self.accuracy or 0.0, -loss) if metric == "accuracy" else (-loss,)
+
+
+class MetricsLine(Record):
+    """A line of metrics.jsonl. A training line holds the means since the line before."""
+
+    step: int
+    split: Literal["train", "validation"]
+    loss: Real
+    accuracy: Omitted[Real] = None
+    rmse: Omitted[Real] = None
+    balanced_accuracy: Omitted[Real] = None
+    perplexity: Omitted[Real] = None
+    gradient_norm: Omitted[Real] = None
+    learning_rate: Omitted[Real] = None
+    examples_per_second: Omitted[Real] = None
+    loss_scale: Omitted[Real] = None
+
+    def numbers(self) -> dict[str, float]:
+        return {name: value for name, value in self if isinstance(value, float)}
+
+
+Measure = Annotated[
+    float | None, AfterValidator(lambda v: v if v is not None and math.isfinite(v) else None)
+]
+
+
+class BlockHealth(Record):
+    """The probes' measures of one block. One that is undefined, or not finite, is None."""
+
+    block: int
+    kind: BlockKind
+    gradient_norm: Measure
+    update_ratio: Measure
+    stream_rms: Measure
+    branch_ratio: Measure
+    variation: Measure
+    effective_rank: Measure
+    dead_share: Measure
+    saturated_share: Measure
+
+    def measures(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for name in MEASURES}
+
+
+MEASURES = tuple(name for name in BlockHealth.model_fields if name not in ("block", "kind"))
+
+
+class ProbeLine(Record):
+    """A line of probes.jsonl."""
+
+    step: int
+    blocks: list[BlockHealth]
+
+
+class Size(Record):
+    """A baseline has none of these, and a user's block may have unknown FLOPs."""
+
+    params: int | None = None
+    params_by_part: dict[str, int] | None = None
+    flops_per_example: int | None = None
+
+
+class Environment(Record):
+    ffn_lab: str
+    python: str
+    tensorflow: str
+    keras: str
+    numpy: str
+    platform: str
+    cpu_cores: int | None
+    devices: str
+    tf32: Omitted[bool] = None
+
+
+class _Named(Stored):
+    status: Literal["finished", "interrupted", "diverged"]
+    workdir: str
+    model: str
+    dataset: str
+
+
+class Summary(Size, _Named):
+    """summary.json. Only a finished run has all three splits' scores."""
+
+    steps: int
+    best_step: int
+    replicas: int
+    seconds: float
+    training_seconds: float
+    examples_per_second: float
+    probe_seconds: Omitted[float] = None
+    memory_mb: Omitted[float] = None
+    train: Scores | None = None
+    validation: Scores | None = None
+    test: Scores | None = None
+    environment: Environment
+    latency_ms: Omitted[float] = None
+    setup_seconds: Omitted[float] = None
+    message: Omitted[str] = None
+    diagnosis: Omitted[str] = None
+
+    def scores(self, split: SplitName) -> Scores | None:
+        return {"train": self.train, "validation": self.validation, "test": self.test}[split]
+
+
+class Failure(Stored):
+    """The summary.json of a study's trial that could not run."""
+
+    status: Literal["failed"] = "failed"
+    message: str
+
+
+Outcome = Summary | Failure

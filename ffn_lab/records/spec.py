@@ -1,0 +1,77 @@
+"""All that a model knows of its data."""
+
+import re
+import unicodedata
+from typing import Literal
+
+from ffn_lab.records.base import Record
+from ffn_lab.records.run import Metric
+
+# How people write "no value", as `key` spells them.
+MISSING = ("", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "?", "\\n")
+
+
+class Column(Record):
+    """A column of a table. A category's code is its place in `levels` from 1, or 0 if unseen."""
+
+    name: str
+    kind: Literal["number", "date", "category"]
+    levels: tuple[str, ...] = ()  # Keys. The empty one stands for a missing value.
+    has_missing: bool = False  # In the training split.
+
+
+class DataSpec(Record):
+    """The shape of one example, the classes, and each channel's statistics on the training split.
+
+    A regression has no classes, and its labels are standardised. A table's row is one number a
+    column: a value, NaN if that is missing, or a category's code. `fingerprint` changes with the
+    training data, so that a resume can tell.
+    """
+
+    name: str
+    input_shape: tuple[int, ...]
+    input_dtype: str = "uint8"
+    classes: tuple[str, ...]
+    unbalanced: bool = False
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    tokens: str | None = None  # How a text was cut. Its classes are then the vocabulary.
+    columns: tuple[Column, ...] = ()
+    target: str | None = None  # A table's column.
+    target_mean: float = 0.0
+    target_std: float = 1.0
+    fingerprint: str = ""
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) or 1
+
+    @property
+    def metric(self) -> Metric:
+        """The score that a model of this data is judged by."""
+        return "loss" if self.tokens else "accuracy" if self.classes else "rmse"
+
+    @property
+    def input_names(self) -> list[str]:
+        """Each column's name as Keras and TensorFlow accept it."""
+        names: list[str] = []
+        for column in self.columns:
+            name = re.sub("[^a-z0-9]+", "_", column.name.lower()).strip("_")
+            name = name if name[:1].isalpha() else f"column_{name}".rstrip("_")
+            while name in names or name in _TAKEN_NAMES:
+                name += "_"
+            names.append(name)
+        return names
+
+
+_TAKEN_NAMES = ("core", "preprocess", "self", "columns", "units")
+
+
+def key(name: str) -> str:
+    """What two spellings of a column, a class or a category have in common."""
+    return " ".join(unicodedata.normalize("NFKC", name).lower().split())
+
+
+def dimensions(shape: tuple[int, ...]) -> str:
+    """`28×28×1`."""
+    return "×".join(map(str, shape))

@@ -1,0 +1,32 @@
+"""A study's plan, as it is printed before the trials start."""
+
+from ffn_lab.records.study import ArmPlan, DryRun, Proposal
+from ffn_lab.system.console import duration, say, show_table, warn
+
+
+def show(proposal: Proposal) -> DryRun:
+    plan, jobs = proposal.plan, proposal.machine.jobs
+    say("\n".join(proposal.overview))
+    for caution in plan.data_cautions:
+        warn(caution)
+    say(f"Devices: {proposal.device}, {jobs} trial(s) at a time")
+    header = ["arm", "width", "parameters", "FLOPs", "steps", "learning rates", "time per trial"]
+    show_table(header, [_row(arm) for arm in plan.arms])
+    trials = sum(plan.trials_an_arm + arm.first_points for arm in plan.arms)
+    seconds = plan.estimated_seconds(jobs)
+    say(
+        f"The study has {trials} trials on {plan.dataset}, with {plan.seeds} seed(s) per arm"
+        f"{f' in each of {plan.folds} folds' if plan.folds else ''}, and more if a learning-rate "
+        f"search has to widen. Estimated time: {duration(seconds)}."
+    )
+    return DryRun(trials=trials, estimated_seconds=seconds, arms=plan.arms)
+
+
+def _row(arm: ArmPlan) -> list[str]:
+    sizes = ["n/a"] * 3
+    if arm.params is not None:
+        flops = "unknown" if arm.flops_per_example is None else f"{arm.flops_per_example:,}"
+        sizes = [f"{arm.params:,}", flops, f"{arm.config.train.steps:,}"]
+    widths = ",".join(map(str, arm.config.model.widths)) or "n/a"
+    rates = " ".join(f"{rate:g}" for rate in arm.learning_rates)
+    return [arm.name, widths, *sizes, rates, duration(arm.trial_seconds)]

@@ -1,0 +1,102 @@
+"""What runs inside a worker process. Only these functions load TensorFlow for a study."""
+
+import contextlib
+import functools
+import gc
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ffn_lab.config import Config, RuntimeConfig
+from ffn_lab.config.given import PathLike
+from ffn_lab.errors import DivergedError, LabError, RunError, first_line
+from ffn_lab.records.folders import RunFolder
+from ffn_lab.records.study import Machine, Proposal
+from ffn_lab.studies.definition import Study
+from ffn_lab.system import startup
+
+if TYPE_CHECKING:
+    from ffn_lab.workflows.session import Session
+
+_SECONDS_AFTER_THE_STUDY = 5  # For a trial to save, once its study has died.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What every worker of a study needs."""
+
+    plugins: tuple[PathLike, ...]
+    offline: bool
+
+
+def begin(study: int) -> None:
+    """The first thing that a new process does. `study` is the id of the one that started it."""
+    os.setsid()  # Ctrl-C reaches the study alone, which then stops its workers.
+    os.dup2(2, 1)  # Whatever a plug-in prints must stay out of --json's output.
+    threading.Thread(target=_end_with, args=(study,), daemon=True).start()
+
+
+def survey(launch: Launch, runtime: RuntimeConfig, jobs: int | None) -> Machine:
+    with _working(launch):
+        from ffn_lab.studies import planner
+
+        return planner.machine(runtime, jobs)
+
+
+def propose(launch: Launch, study: Study, command: list[str], jobs: int | None) -> Proposal:
+    with _working(launch):
+        from ffn_lab.studies import planner
+
+        return planner.propose(study, command, jobs, lambda runtime: _session(launch, runtime))
+
+
+def run_trial(launch: Launch, config: Config, folder: RunFolder) -> RunFolder:
+    with _working(launch):
+        from ffn_lab.workflows import train
+
+        session = _session(launch, config.runtime)
+        # Diverging is a result like any other, and the summary says so.
+        with contextlib.suppress(DivergedError), session.cluster.explaining_failures():
+            run = train.prepare(session, config)
+            run.execute(folder, resume=folder.has_begun, on_progress=lambda step: None)
+        gc.collect()  # A Keras model is full of cycles, and its weights are outside Python's count.
+        return folder
+
+
+@functools.cache
+def _session(launch: Launch, runtime: RuntimeConfig) -> "Session":
+    from ffn_lab.training import cluster
+    from ffn_lab.workflows.session import Session
+
+    return Session(cluster.start(runtime, quiet=True), launch.offline)
+
+
+@functools.cache
+def _load(launch: Launch) -> None:
+    startup.load_tensorflow(launch.plugins)
+
+
+@contextlib.contextmanager
+def _working(launch: Launch) -> Iterator[None]:
+    """Only the lab's own errors leave, since unpickling another might import TensorFlow."""
+    try:
+        _load(launch)
+        yield
+    except LabError:
+        raise
+    except (Exception, SystemExit) as error:
+        if startup.flag_in_environment("FFN_LAB_VERBOSE"):
+            traceback.print_exc()
+        raise RunError(f"{type(error).__name__}: {first_line(error)}.") from None
+
+
+def _end_with(study: int) -> None:
+    while os.getppid() == study:
+        time.sleep(0.25)
+    signal.alarm(_SECONDS_AFTER_THE_STUDY)  # It ends the process, whatever that is doing.
+    os.kill(os.getpid(), signal.SIGTERM)

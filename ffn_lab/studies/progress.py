@@ -1,0 +1,52 @@
+"""What the user sees while a study runs."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from ffn_lab.records.folders import StudyFolder
+from ffn_lab.records.run import Outcome
+from ffn_lab.records.study import Plan, Trial
+from ffn_lab.studies.trials import Outcomes, next_trials, trials_of
+from ffn_lab.system.console import Bar, duration, say, warn
+
+
+class Progress(Bar):
+    def __init__(self, plan: Plan, folder: StudyFolder, jobs: int) -> None:
+        super().__init__(1.0)
+        self._plan, self._folder, self._jobs = plan, folder, jobs
+        self._done, self._work_done, self._started = 0, 0.0, time.monotonic()
+
+    def trials_left(self, outcomes: Outcomes) -> Counter[str]:
+        """For each arm, as far as can be foreseen."""
+        plan = self._plan
+        left = Counter(trial.arm.name for trial in next_trials(plan, outcomes))
+        for arm in plan.arms:
+            if not trials_of(plan, arm, outcomes).seeds:
+                left[arm.name] += plan.trials_an_arm
+        return left
+
+    def ended(self, trial: Trial, outcome: Outcome) -> None:
+        self._done, self._work_done = self._done + 1, self._work_done + trial.arm.trial_seconds
+        split, metric = self._plan.tuning_split, self._plan.metric
+        if outcome.status == "failed":
+            warn(f"The trial {trial.label} failed: {outcome.message}")
+        elif outcome.status == "finished" and (scores := outcome.scores(split)):
+            say(f"{trial.label}: {split} {metric} {getattr(scores, metric):.4f}")
+        else:
+            say(f"{trial.label}: {outcome.status}")
+
+    def show(self, left: Counter[str], running: Iterable[Trial]) -> None:
+        begun = sum(
+            trial.arm.trial_seconds
+            * self._folder.trial(trial.name).last_step()
+            / (trial.arm.config.train.steps or 1)
+            for trial in running
+        )
+        done = self._work_done + begun
+        work = max(0.0, sum(left[arm.name] * arm.trial_seconds for arm in self._plan.arms) - begun)
+        # The plan's pace at first, and the measured one more and more.
+        pace = (time.monotonic() - self._started + 60) / (done + 60 * self._jobs)
+        if total := self._done + left.total():
+            figures = f"{self._done}/{total} trials, about {duration(work * pace)} left"
+            self.update(done / (done + work), figures)

@@ -1,0 +1,1 @@
+"""This process: its console, its environment, and loading TensorFlow and plug-ins."""

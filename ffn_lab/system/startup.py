@@ -1,0 +1,88 @@
+"""Reads the environment, and loads TensorFlow with the settings that must precede it."""
+
+import gc
+import importlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from ffn_lab.errors import InputError
+from ffn_lab.system import plugins
+
+
+def flag_in_environment(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, which a batch system limits."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def place_in_job() -> tuple[int, list[tuple[str, int]]]:
+    """This process's index among the workers in TF_CONFIG, and each one's host and port."""
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        if not config:
+            return 0, []
+        jobs = config["cluster"]
+        if set(jobs) - {"chief", "worker"} or not all(isinstance(v, list) for v in jobs.values()):
+            raise ValueError("only lists named chief and worker are supported")
+        tasks = [(job, n) for job in ("chief", "worker") for n in range(len(jobs.get(job, ())))]
+        addresses = [jobs[job][n].rpartition(":") for job, n in tasks]
+        own = tasks.index((config["task"]["type"], int(config["task"]["index"])))
+        return own, [(host.strip("[]"), int(port)) for host, _, port in addresses]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"TF_CONFIG cannot be used ({error}). It should read like "
+            '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}'
+        ) from None
+
+
+def load_tensorflow(plugin_files: Sequence[str | Path] = ()) -> None:
+    """Import TensorFlow and Keras, quietly unless FFN_LAB_VERBOSE is set, and run the plug-ins."""
+    # The default allocator returns XLA's large buffers to the system after every step, and the
+    # page faults then cost more than the arithmetic.
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    # That allocator stops at 64 GiB by default. It reserves in doubling steps, so it needs room.
+    limit = max(2**16, 2 * psutil.virtual_memory().total // 2**20)
+    os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(limit))
+    # Otherwise the first operation takes all the memory of every GPU.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    if "tensorflow" in sys.modules or flag_in_environment("FFN_LAB_VERBOSE"):
+        importlib.import_module("tensorflow")
+    else:
+        _import_quietly()
+    if importlib.import_module("keras").backend.backend() != "tensorflow":
+        raise InputError(
+            "Keras was loaded with another backend, and training needs TensorFlow. "
+            "Start again with KERAS_BACKEND=tensorflow."
+        )
+    plugins.load(plugin_files)
+
+
+def _import_quietly() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # The C++ libraries write to the descriptor while they load, before they read any log level.
+    saved = os.dup(2)
+    is_collecting = gc.isenabled()
+    gc.disable()  # The import makes millions of objects and no garbage.
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), 2)
+        try:
+            importlib.import_module("tensorflow").get_logger().setLevel("CRITICAL")
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+            if is_collecting:
+                gc.enable()
+    importlib.import_module("absl.logging").set_verbosity("error")

@@ -1,0 +1,56 @@
+"""Refuses a network that this machine cannot hold, or that would see what it has to predict."""
+
+import math
+
+import psutil
+
+from ffn_lab.config import Config
+from ffn_lab.data.rows import Dataset
+from ffn_lab.errors import InputError
+from ffn_lab.layers import registry
+from ffn_lab.models import causality
+from ffn_lab.models.cost import Cost
+from ffn_lab.training.cluster import Cluster
+
+# Two Keras models, the best weights, the gradient, and weights with two slots before and after.
+_COPIES_OF_THE_WEIGHTS = 10
+
+
+def check_memory(config: Config, cost: Cost, cluster: Cluster) -> None:
+    """Refuse what cannot fit in this machine's memory. A GPU's own is tried by a first step."""
+    on_cpu = cluster.kind == "CPU"
+    replicas = cluster.replicas // cluster.workers
+    weights = 4 * cost.params * (_COPIES_OF_THE_WEIGHTS + 7 * (replicas - 1) if on_cpu else 5)
+    values = math.prod(cost.input_shape) * config.train.examples_per_step
+    values += cost.activations * config.train.batch_size * on_cpu
+    batch = 4 * values // cluster.workers
+    available = psutil.virtual_memory().total
+    if weights + batch > available:
+        remedy = (
+            "Lower model.width, model.depth or model.expansion."
+            if weights > batch
+            else "Lower --batch_size; raising train.accumulate by as much gives the same result."
+        )
+        raise InputError(
+            f"Training {cost.params:,} parameters on batches of {config.train.batch_size:,} needs "
+            f"about {(weights + batch) / 2**30:,.0f} GiB of memory, and this machine has "
+            f"{available / 2**30:.0f}. {remedy}"
+        )
+
+
+def check_weights_fit(cost: Cost) -> None:
+    """For a model that is only run: its weights, their gradient, and a copy on the way in."""
+    if 4 * 4 * cost.params > psutil.virtual_memory().total:
+        raise InputError(
+            f"A model of {cost.params:,} parameters does not fit in this machine's memory."
+        )
+
+
+def check_causal(config: Config, data: Dataset) -> None:
+    """The lab's own blocks treat each token alone. A user's has to be tried."""
+    is_users = config.model.block not in registry.BUILT_IN
+    if data.spec.tokens and is_users and causality.sees_the_future(config.model, data.spec):
+        raise InputError(
+            f"The block {config.model.block} lets a token see the ones after it, which it has to "
+            "predict. On text, a block's output must depend on no later token."
+        )

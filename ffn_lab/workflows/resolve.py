@@ -1,0 +1,43 @@
+"""The second pass over a run's settings: what depends on the data."""
+
+import math
+import os
+
+from ffn_lab.config import Config, settings
+from ffn_lab.data.rows import Dataset
+from ffn_lab.errors import InputError
+from ffn_lab.models import builder
+from ffn_lab.records.spec import dimensions
+
+EVALUATIONS = 10
+
+
+def with_data(config: Config, data: Dataset, dataset_name: str) -> Config:
+    """The settings with everything that was left open filled in."""
+    train = config.train
+    by_epochs = math.ceil(train.epochs * data.epoch / train.examples_per_step)
+    steps = train.steps or max(by_epochs, train.min_steps)
+    filled: settings.Settings = {
+        "data.dataset": dataset_name,
+        "train.steps": steps,
+        "train.log_every": train.log_every or max(1, min(50, steps // 20)),
+        "train.evaluate_every": train.evaluate_every or math.ceil(steps / EVALUATIONS),
+        "train.precision": "float32" if train.precision == "auto" else train.precision,
+    }
+    if config.data.data_dir:
+        filled["data.data_dir"] = os.path.abspath(os.path.expanduser(config.data.data_dir))
+    if (origin := config.model.init_from) and os.path.exists(os.path.expanduser(origin)):
+        filled["model.init_from"] = os.path.realpath(os.path.expanduser(origin))
+    if config.model.stem == "patches" and not data.spec.columns:
+        filled["model.patch"] = builder.patch_size(config.model, data.spec)
+    sizes = data.spec.input_shape[:-1]
+    spatial = [key for key in ("shift", "flip", "erase") if getattr(config.data, key)]
+    spatial = spatial * config.data.augment + ["permute_pixels"] * config.data.permute_pixels
+    if spatial and not sizes:
+        raise InputError(f"data.{spatial[0]} does not apply to vectors. Leave it out.")
+    if config.data.augment and sizes and config.data.shift >= min(sizes):
+        raise InputError(
+            f"data.shift={config.data.shift} would move the {dimensions(sizes)} examples of "
+            f"{data.spec.name} out of view. Use less than {min(sizes)}."
+        )
+    return settings.replace(config, filled)

@@ -1,0 +1,100 @@
+"""Studies on made-up scores. Nothing here needs TensorFlow."""
+
+import math
+from concurrent.futures import Future
+
+import numpy as np
+
+from ffn_lab.config import precedence
+from ffn_lab.records.folders import StudyFolder
+from ffn_lab.records.run import Environment, MetricsLine, Scores, Summary
+from ffn_lab.records.study import ArmPlan, Plan
+
+_NOWHERE = Environment(
+    **dict.fromkeys(("ffn_lab", "python", "tensorflow", "keras", "numpy", "platform"), "none"),
+    cpu_cores=1,
+    devices="none",
+)
+
+
+def plan(arms, seeds=3, **changes):
+    planned = [
+        ArmPlan(
+            name=name,
+            folder=f"{number:02}",
+            factors={"arm": name},
+            config=precedence.resolve({"model.name": "residual", "train.steps": 10} | own),
+            learning_rates=[0.001, 0.003, 0.01],
+            weight_decays=[0.1],
+            params=1000,
+            params_by_part={"stem": 100, "blocks": 800, "head": 100},
+            flops_per_example=2000,
+            trial_seconds=1,
+            setup_seconds=1,
+        )
+        for number, (name, own) in enumerate(arms.items(), 1)
+    ]
+    facts = {"name": "made_up", "question": "", "definition": {}, "command": [], "dataset": "none"}
+    facts |= {"metric": "accuracy", "split": "validation", "margin": 0.002, "budget": None}
+    facts |= {"contrasts": [(number, 0) for number in range(1, len(arms))]}
+    return Plan(**facts | changes, seeds=seeds, first_seeds=seeds, arms=planned)
+
+
+def study(path, arms, **changes):
+    folder = StudyFolder(path)
+    folder.begin(plan(arms, **changes))
+    return folder
+
+
+def summary(accuracy, status="finished"):
+    scores = accuracy and Scores(loss=1 - accuracy, accuracy=accuracy, examples=10_000)
+    return Summary(
+        status=status if scores else "diverged",
+        **dict.fromkeys(("workdir", "model", "dataset"), "none"),
+        **dict.fromkeys(("steps", "best_step", "replicas", "seconds", "training_seconds"), 10),
+        **dict.fromkeys(("examples_per_second", "latency_ms"), 1.0),
+        **dict.fromkeys(("train", "validation", "test"), scores),
+        environment=_NOWHERE,
+    )
+
+
+def accuracy_of(trial, best):
+    """It peaks at a learning rate of 0.01, which is the edge of the first grid."""
+    noise = np.random.default_rng([trial.seed, int(trial.arm.folder)]).normal(0, 0.003)
+    return best and best - 0.05 * abs(math.log10(trial.learning_rate / 0.01)) + noise
+
+
+class FakeExecutor:
+    """Ends each trial at once. An arm whose best accuracy is None diverges.
+
+    `mishaps` maps a trial's name to the error that it ends with, or to one that `start` raises.
+    """
+
+    jobs = 2
+
+    def __init__(self, accuracies, mishaps=None):
+        self.accuracies, self.mishaps = accuracies, mishaps or {}
+        self.started, self.is_closed = [], False
+
+    def start(self, waiting):
+        (trial, folder), future = waiting[0], Future()
+        accuracy = accuracy_of(trial, self.accuracies[trial.arm.name])
+        self.started.append(trial.name)
+        mishap = self.mishaps.get(trial.name)
+        if isinstance(mishap, KeyboardInterrupt):
+            folder.write_summary(summary(accuracy, "interrupted"))
+            raise mishap
+        if mishap:
+            future.set_exception(mishap)
+            return trial, future
+        folder.write_summary(summary(accuracy))
+        for step in (5, 10) if accuracy else ():
+            for split in ("train", "validation"):
+                folder.append(
+                    MetricsLine(step=step, split=split, loss=1, accuracy=accuracy * step / 10)
+                )
+        future.set_result(folder)
+        return trial, future
+
+    def close(self):
+        self.is_closed = True

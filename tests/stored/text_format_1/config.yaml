@@ -1,0 +1,86 @@
+seed: 0
+model:
+  name: transformer
+  stem: tokens
+  patch: null
+  patch_count: 16
+  patch_overlap: 0
+  positions: true
+  embedding: 8
+  width: 4
+  depth: 1
+  hidden: []
+  block: ffn
+  block_args: {}
+  expansion: 4.0
+  activation: gelu
+  token_mixing: attention
+  token_hidden: 64
+  heads: 2
+  context: 8
+  norm: layer
+  norm_position: pre
+  norm_epsilon: 1.0e-06
+  skip: true
+  dropout: 0.0
+  stochastic_depth: 0.0
+  layer_scale: null
+  init: glorot
+  zero_branch: false
+  zero_head: true
+  init_from: null
+data:
+  dataset: /data/verses.txt
+  data_dir: null
+  image_size: null
+  stream: null
+  target: null
+  task: auto
+  ignore: []
+  categorical: []
+  missing: []
+  decimal: auto
+  day_first: null
+  group: null
+  time: null
+  folds: null
+  fold: 0
+  tokens: characters
+  train_examples: null
+  label_noise: 0.0
+  permute_pixels: false
+  augment: true
+  shift: 0
+  flip: false
+  erase: 0.0
+  mixup: 0.0
+train:
+  optimizer: muon
+  learning_rate: 0.03
+  weight_decay: 0.1
+  clip_norm: 1.0
+  warmup: 0.05
+  schedule: linear
+  label_smoothing: 0.0
+  batch_size: 32
+  accumulate: 1
+  epochs: 6.0
+  min_steps: 400
+  steps: 40
+  precision: float32
+  log_every: 10
+  evaluate_every: 10
+  checkpoint_every: 1000
+  checkpoint_seconds: 120.0
+  keep_checkpoints: 3
+probes:
+  enabled: true
+  count: 1
+  examples: 128
+  images: false
+runtime:
+  device: auto
+  replicas: null
+  threads: null
+  worker_timeout: 300.0
+plugins: {}

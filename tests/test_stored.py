@@ -1,0 +1,96 @@
+"""What earlier releases stored still opens, with the same scores. Never regenerate tests/stored."""
+
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+from ffn_lab import api
+from ffn_lab.errors import InputError
+from ffn_lab.records.folders import RunFolder
+from ffn_lab.training import checkpoints
+from tests.support import STORED, assert_keeps_keys, shops, summary_of, verses, write_table
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return lambda name: shutil.copytree(STORED / name, tmp_path / name)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.rglob("config.yaml")), ids=lambda p: p.parent.name)
+def test_the_records_hold_all_that_the_files_do(path):
+    folder = RunFolder(path.parent)
+    assert folder.summary().as_json() == summary_of(folder.path)
+    for name, lines in (("metrics", folder.metrics()), ("probes", folder.probes())):
+        log = folder.path / f"{name}.jsonl"
+        text = log.read_text() if log.exists() else ""
+        assert [line.as_json() for line in lines] == list(map(json.loads, text.splitlines()))
+
+
+def test_a_run_of_format_1_still_opens(stored, digits):
+    folder = stored("run_format_1")
+    test, scored = summary_of(folder)["test"], api.evaluate(folder)
+    assert scored["test"] == pytest.approx(test, rel=1e-4)
+    assert_keeps_keys("evaluate", scored)
+    assert_keeps_keys("report", api.report(folder))
+    logits = keras.saving.load_model(folder / "model.keras")(digits.test.take(np.arange(360)))
+    assert (np.argmax(logits, 1) == digits.test.labels).mean() == pytest.approx(test["accuracy"])
+    for path in (folder / "summary.json", checkpoints.paths(folder / "checkpoints")[-1]):
+        path.unlink()
+    assert api.train(workdir=folder, resume=True)["test"] == pytest.approx(test, rel=1e-3)
+
+
+def test_a_table_of_format_1_still_opens(stored, tmp_path):
+    folder, table = stored("table_format_1"), write_table(tmp_path / "shops.csv", shops())
+    scored = api.evaluate(folder, {"data.dataset": table}, split="test")
+    assert scored["test"] == pytest.approx(summary_of(folder)["test"], rel=1e-4)
+    assert_keeps_keys("predict_reg", api.predict(folder, table))
+    assert (
+        keras.saving.load_model(folder / "model.keras").count_params()
+        == summary_of(folder)["params"]
+    )
+
+
+def test_a_text_of_format_1_still_opens(stored, tmp_path):
+    folder = stored("text_format_1")
+    scored = api.evaluate(folder, {"data.dataset": verses(tmp_path)}, split="test")
+    assert scored["test"] == pytest.approx(summary_of(folder)["test"], rel=1e-4)
+    assert_keeps_keys("evaluate_text", scored)
+    assert_keeps_keys("predict_text", api.predict(folder, "sun", length=3))
+    assert (
+        keras.saving.load_model(folder / "model.keras").count_params()
+        == summary_of(folder)["params"]
+    )
+
+
+def test_an_interrupted_run_of_format_1_ends_where_its_own_release_would(stored):
+    # What commit e014f93 gave when it resumed this folder.
+    expected = {"loss": 1.88731037, "accuracy": 152 / 360, "examples": 360}
+    summary = api.train(workdir=stored("interrupted_format_1"), resume=True)
+    assert summary["test"] == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_study_of_format_1_still_opens_on_either_split(stored):
+    folder = stored("study_format_1")
+    before = json.loads((folder / "results.json").read_text())
+    again = api.ablate(workdir=folder, resume=True)
+    for arm, expected in zip(again["arms"], before["arms"], strict=True):
+        assert (arm["values"], arm["learning_rate"]) == (
+            expected["values"],
+            expected["learning_rate"],
+        )
+    arm = api.report(folder, split="test")["arms"][0]
+    assert arm["values"][0] == summary_of(folder / arm["trials"][0]["folder"])["test"]["accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"format": 99}, "from a later FFN Lab"), ({"steps": "x"}, r"damaged \(steps")],
+)
+def test_a_later_or_damaged_record_is_refused_by_name(stored, change, cause):
+    folder = stored("run_format_1")
+    (folder / "summary.json").write_text(json.dumps(summary_of(folder) | change))
+    with pytest.raises(InputError, match=cause):
+        api.report(folder)

@@ -1,0 +1,44 @@
+"""Rules of the code and the docs that no linter holds."""
+
+import ast
+import re
+import runpy
+
+from tests.processes import ROOT
+
+
+def test_no_untyped_dict_crosses_between_packages():
+    """Keras asks the layers for dicts, `api` returns them, `cli` prints them."""
+    found = []
+    for path in sorted((ROOT / "ffn_lab").rglob("*.py")):
+        place = path.relative_to(ROOT / "ffn_lab").parts[0]
+        if place in ("api.py", "cli", "layers"):
+            continue
+        banned = r"\[str, Any\]" + r"|\bJson\b" * (place != "records")
+        public = [n for n in ast.parse(path.read_text()).body if getattr(n, "name", "_")[0] != "_"]
+        for node in [*public, *(m for n in public if isinstance(n, ast.ClassDef) for m in n.body)]:
+            shown = [getattr(node, part, None) for part in ("args", "returns", "annotation")]
+            text = " ".join(ast.unparse(part) for part in shown if part)
+            if re.search(banned, text) and getattr(node, "name", "a")[0] != "_":
+                found.append(f"{path.name}:{node.lineno}")
+    assert found == []
+
+
+def test_the_reference_follows_the_docstrings():
+    page = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["page"]()
+    assert page == (ROOT / "docs" / "reference.md").read_text(), "Run `make reference`."
+
+
+def test_the_docs_link_to_files_and_headings_that_exist():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)}
+
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (
+                page,
+                link,
+                anchor,
+            )

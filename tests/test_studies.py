@@ -1,0 +1,260 @@
+"""Studies that really run, in worker processes."""
+
+import contextlib
+import json
+import shlex
+import shutil
+import signal
+from concurrent.futures import Future
+
+import psutil
+import pytest
+import scipy.stats
+import yaml
+
+from ffn_lab import api
+from ffn_lab.config import precedence
+from ffn_lab.errors import InputError
+from ffn_lab.studies import commands, definition
+from ffn_lab.studies.executors import worker
+from tests.processes import Fork, finish, launch, wait_for
+from tests.support import (
+    ROOT,
+    assert_keeps_keys,
+    idx_folder,
+    last_weights,
+    snapshot,
+    summary_of,
+    verses,
+)
+
+NAME = "<b>=1+1"
+STUDY = f"""
+model: residual
+seeds: 2
+base:
+  data.dataset: digits
+  model: {{width: 16, depth: 1}}
+  train: {{steps: 40, optimizer: adamw}}
+arms:
+  "{NAME}": {{}}
+  "=star_$x$": {{model.block: star, train.learning_rate: 0.01}}
+  wild: {{train.learning_rate: 1e20}}
+"""
+PLUGINS = [ROOT / "examples" / "star_block.py"]
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    root = tmp_path_factory.mktemp("study")
+    (root / "study.yaml").write_text(STUDY)
+    results = api.ablate(root / "study.yaml", workdir=root / "out", plugins=PLUGINS, jobs=1)
+    return root / "out", results
+
+
+def test_results_follow_from_the_trials(study):
+    folder, results = study
+    assert json.loads((folder / "results.json").read_text()) == json.loads(json.dumps(results))
+    assert_keeps_keys("ablate", results)
+    base, star, _ = results["arms"]
+    assert base["values"] == [
+        summary_of(folder / trial["folder"])["validation"]["accuracy"] for trial in base["trials"]
+    ]
+    best = max(trial["value"] for trial in base["search"])
+    assert base["learning_rate"] in [
+        t["learning_rate"] for t in base["search"] if t["value"] == best
+    ]
+    assert [t["seed"] for t in base["trials"]] == [t["seed"] for t in star["trials"]] == [0, 1]
+    assert {trial["seed"] for trial in base["search"]} == {1000}
+    expected = scipy.stats.ttest_rel(star["values"], base["values"]).confidence_interval(0.975)
+    assert results["differences"][0]["interval"] == pytest.approx(expected)
+    assert set(results["differing_settings"]) == {"model.block", "train.learning_rate"}
+    assert (
+        star["flops_per_example"] == base["flops_per_example"]
+        and star["params"] == base["params"] + 2
+    )
+    assert star["profile"][0]["dead_share"] is not None
+
+
+def test_a_diverged_seed_is_shown_and_withholds_the_verdict(study):
+    folder, results = study
+    assert results["arms"][2]["values"] == [None, None] and results["arms"][2]["mean"] is None
+    assert results["differences"][1]["verdict"] == "none"
+    assert "seed 0 (diverged)" in (folder / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_trials_config_run_alone_gives_its_result(study, tmp_path):
+    folder, results = study
+    trial = folder / results["arms"][0]["trials"][1]["folder"]
+    finish(
+        Fork(f"--config={trial / 'config.yaml'}", f"--plugin={PLUGINS[0]}", f"--workdir={tmp_path}")
+    )
+    assert last_weights(tmp_path) == last_weights(trial)
+    assert summary_of(tmp_path)["test"] == summary_of(trial)["test"]
+
+
+@pytest.mark.slow
+def test_more_seeds_add_only_the_new_trials(study, tmp_path):
+    folder = shutil.copytree(study[0], tmp_path / "copy")
+    before = snapshot(folder / "trials")
+    with pytest.raises(InputError, match="needs the plug-in"):
+        api.ablate(workdir=folder, resume=True)
+    with pytest.raises(InputError, match=r"differs in train\.steps"):
+        api.ablate(None, {"train.steps": 9}, workdir=folder, resume=True, plugins=PLUGINS)
+    results = api.ablate(workdir=folder, resume=True, seeds=3, plugins=PLUGINS, jobs=2)
+    assert before.items() < snapshot(folder / "trials").items()
+    assert results["arms"][0]["values"][:2] == study[1]["arms"][0]["values"]
+    assert "1 of the 3 seeds were added later" in (folder / "report.html").read_text()
+
+
+FRAGILE = """
+import os, keras, ffn_lab.layers
+
+@ffn_lab.layers.register_block("fragile")
+class Fragile(keras.layers.Layer):
+    def __init__(self, hidden, **kwargs):
+        super().__init__(**kwargs)
+
+    def call(self, x, training=False):
+        print("noise on standard output")
+        if training and os.environ.get("CRASH"):
+            os._exit(9)
+        return x
+"""
+
+
+@pytest.mark.slow
+def test_a_study_survives_a_crash_and_an_interruption_and_its_memory_stays_flat(tmp_path):
+    (tmp_path / "fragile.py").write_text(FRAGILE)
+    (tmp_path / "study.yaml").write_text(
+        "tune: false\narms: {sound: {}, fragile: {model.block: fragile}}"
+    )
+    folder = tmp_path / "out"
+    flags = [f"--workdir={folder}", f"--plugin={tmp_path / 'fragile.py'}", "--json"]
+    sizes = [
+        "--dataset=digits",
+        "--steps=100",
+        "--set=model=residual",
+        "--set=model.width=16",
+        "--seeds=1",
+    ]
+    out, err = finish(launch("ablate", tmp_path / "study.yaml", *flags, *sizes, env={"CRASH": "1"}))
+    results = json.loads(out)
+    assert [arm["trials"][0]["status"] for arm in results["arms"]] == ["finished", "failed"]
+    assert "status 9" in err and results["status"] == "incomplete"
+    assert shlex.split(results["command"])[:4] == [
+        "python",
+        "run.py",
+        "ablate",
+        str(folder / "study.yaml"),
+    ]
+
+    process = launch("ablate", "--resume", "--seeds=25", *flags)
+    wait_for((folder / "trials" / "01_sound" / "seed_2").exists, process)
+    process.send_signal(signal.SIGINT)
+    assert "--resume" in finish(process, status=130)[1]
+    results = json.loads(finish(launch("ablate", "--resume", "--jobs=1", *flags))[0])
+    assert results["status"] == "finished"
+    memory = [summary_of(folder / t["folder"])["memory_mb"] for t in results["arms"][0]["trials"]]
+    assert memory[-1] < 1.03 * memory[6]
+
+
+@pytest.mark.slow
+def test_no_worker_outlives_a_study_that_is_killed(tmp_path):
+    """One worker is training, and the other is stuck in a plug-in and deaf to SIGTERM."""
+    deaf = f"signal.signal(15, signal.SIG_IGN); open('{tmp_path}/stuck', 'w'); time.sleep(600)"
+    (tmp_path / "stuck.py").write_text(
+        FRAGILE.replace("os._exit(9)", f"import signal, time; {deaf}")
+    )
+    (tmp_path / "study.yaml").write_text(
+        "tune: false\nseeds: 1\nmodel: residual\narms: {sound: {}, stuck: {model.block: fragile}}"
+    )
+    flags = ["--dataset=digits", "--steps=100000", "--set=model.width=16", "--jobs=2"]
+    flags += [f"--plugin={tmp_path / 'stuck.py'}", f"--workdir={tmp_path / 'out'}"]
+    process = launch("ablate", tmp_path / "study.yaml", *flags, env={"CRASH": "1"})
+    trial = tmp_path / "out" / "trials" / "01_sound" / "seed_0"
+    wait_for(lambda: (trial / "metrics.jsonl").exists() and (tmp_path / "stuck").exists(), process)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.wait()
+
+    def is_running(child):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return child.status() != psutil.STATUS_ZOMBIE
+
+    try:
+        wait_for(lambda: not any(map(is_running, children)), timeout=10)
+    finally:
+        for child in filter(is_running, children):
+            child.kill()
+    assert len(children) >= 2 and summary_of(trial)["status"] == "interrupted"
+
+
+class InThisProcess:
+    """An executor that spares a study the start of a worker, and shares the tests' trainers."""
+
+    jobs = 1
+
+    def __init__(self, launch):
+        self.launch = launch
+
+    def propose(self, *arguments):
+        return worker.propose(self.launch, *arguments)
+
+    def start(self, waiting):
+        (trial, folder), future = waiting[0], Future()
+        future.set_result(worker.run_trial(self.launch, trial.config(), folder))
+        return trial, future
+
+    def close(self):
+        pass
+
+
+def test_a_dry_run_plans_and_writes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    planned = api.compare(None, {"data.dataset": "digits"}, dry_run=True, workdir=tmp_path / "out")
+    assert_keeps_keys("dry_run", planned)
+    assert planned["trials"] == 3 * (3 + 5) and not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", sorted(path.stem for path in (precedence.CONFIGS / "studies").glob("*.yaml"))
+)
+def test_each_shipped_study_runs_at_a_tiny_size(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    tiny = {
+        "train.steps": 3,
+        "train.evaluate_every": 3,
+        "train.batch_size": 64,
+        "train.learning_rate": 0.1,
+        "train.warmup": 0,
+        "probes.enabled": False,
+    }
+    tiny |= {
+        "data.dataset": idx_folder(tmp_path / "data", count=18_000, shape=(4, 4)),
+        "train.optimizer": "sgd",
+    }
+    if name == "ffn_in_transformer":
+        tiny |= {"data.dataset": verses(tmp_path), "model.context": 8}
+    study = yaml.safe_load((precedence.CONFIGS / "studies" / f"{name}.yaml").read_text())
+    if "model.depth" in study.get("grid", {}):
+        del study["grid"]["model.depth"][2:]  # Deep stacks take minutes to compile.
+        name = tmp_path / "shallow.yaml"
+        name.write_text(yaml.safe_dump(study, sort_keys=False))
+    else:
+        tiny["model.depth"] = 1
+    results = api.ablate(name, tiny, seeds=1, jobs=1, workdir=tmp_path / "out")
+    arms = definition.read(definition.locate(name), {}, {}).arms
+    assert [arm["name"] for arm in results["arms"]] == [arm.name for arm in arms]
+    scores = [
+        summary_of(tmp_path / "out" / arm["trials"][0]["folder"])[results["split"]]
+        for arm in results["arms"]
+    ]
+    assert [arm["mean"] for arm in results["arms"]] == [own[results["metric"]] for own in scores]
+    # Each arm's change has reached its model, and none has blown up.
+    losses = [own["loss"] for own in scores]
+    assert len(set(losses)) == len(arms) and max(losses) < 5
+    assert {difference["verdict"] for difference in results["differences"]} == {"none"}
+    assert "One seed gives no verdict" in (tmp_path / "out" / "report.html").read_text()
