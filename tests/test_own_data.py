@@ -216,3 +216,8 @@ def test_penguins_reach_97_percent_cross_validated(tmp_path):
         for fold in range(5)
     ]
     assert sum(test["accuracy"] * test["examples"] for test in tests) / 344 >= 0.97
+
+
+def test_a_code_that_is_off_by_a_rounding_error_is_still_its_category():
+    layer, codes = ColumnFeatures([300], [False]), np.arange(300, dtype="float32")[:, None]
+    np.testing.assert_array_equal(layer(np.nextafter(codes, 0)), layer.table.numpy())

@@ -53,7 +53,8 @@ class ColumnFeatures(keras.layers.Layer):
             features.append(ops.isnan(ops.take(x, self._flags, axis=1)))
         if self._categories:
             starts = (np.cumsum(self.codes) - self.codes)[list(self._categories)].astype("int32")
-            rows = ops.cast(ops.take(x, self._categories, axis=1), "int32") + starts
+            # Standardising may leave 0.9999999 for 1, where a processor's rsqrt is approximate.
+            rows = ops.cast(ops.round(ops.take(x, self._categories, axis=1)), "int32") + starts
             vectors = ops.take(self.table, rows, axis=0)
             features.append(ops.reshape(vectors, (-1, len(starts) * self.embedding)))
         return ops.concatenate([ops.cast(part, self.compute_dtype) for part in features], axis=1)
