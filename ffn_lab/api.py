@@ -24,6 +24,7 @@ from typing import Any
 
 from ffn_lab.demos import commands as demos
 from ffn_lab.studies import commands as studies
+from ffn_lab.studies import listing
 from ffn_lab.studies.request import COMPARE, Request
 from ffn_lab.workflows import commands as workflows
 
@@ -35,6 +36,7 @@ __all__ = [
     "evaluate",
     "export",
     "inspect",
+    "list_runs",
     "load_feedforward",
     "load_model",
     "predict",
@@ -203,13 +205,15 @@ def ablate(
     settings: Settings | None = None,
     *,
     config: PathLike | None = None,
-    seeds: int | None = None,
+    seeds: int | str | None = None,
+    max_seeds: int | None = None,
     folds: int | None = None,
     budget: str | None = None,
     repeat: str | None = None,
     split: str | None = None,
     dry_run: bool = False,
     jobs: int | None = None,
+    reuse: PathLike | None = None,
     workdir: PathLike | None = None,
     plugins: Sequence[PathLike] = (),
     resume: bool = False,
@@ -218,15 +222,21 @@ def ablate(
 ) -> dict[str, Any]:
     """Run a study, write its report, and return its results. `settings` apply to all arms.
 
+    If some trials could not run, the results' "status" is "incomplete".
+
     Args:
         study: The name of a shipped study, such as "gating", or a YAML file.
-        seeds: How many seeds each arm trains with. The default is 5, or 1 for each fold.
+        seeds: How many seeds each arm trains with. The default is 5, or 1 for each fold. "auto"
+            adds seeds in rounds, until every comparison is decided.
+        max_seeds: The most seeds that "auto" may give an arm. The default is 16.
         folds: Cross-validate over this many folds.
         budget: The size to match all arms to, such as "params:150k" or "flops:5M", or "none".
         repeat: Run the whole study at each of several values, as in "model.width=32,64".
         split: The split that the arms are judged on: "train", "validation" or "test".
         dry_run: Return the plan and a time estimate, and train nothing.
         jobs: How many trials run side by side. The default is one for each GPU or core.
+        reuse: A folder of studies whose finished trials need not run again, or "none". The default
+            is the folder that holds this study.
         models: Presets that take the place of the study's arms.
     """
     return studies.run(Request(**locals())).as_json()
@@ -237,13 +247,15 @@ def compare(
     settings: Settings | None = None,
     *,
     config: PathLike | None = None,
-    seeds: int | None = None,
+    seeds: int | str | None = None,
+    max_seeds: int | None = None,
     folds: int | None = None,
     budget: str | None = None,
     repeat: str | None = None,
     split: str | None = None,
     dry_run: bool = False,
     jobs: int | None = None,
+    reuse: PathLike | None = None,
     workdir: PathLike | None = None,
     plugins: Sequence[PathLike] = (),
     resume: bool = False,
@@ -266,6 +278,18 @@ def report(folder: PathLike, *, split: str | None = None) -> dict[str, Any]:
         split: Judge a study's arms on this split, such as "test" for the final table.
     """
     return studies.report(folder, split).as_json()
+
+
+def list_runs(folder: PathLike = "runs", *, output: PathLike | None = None) -> dict[str, Any]:
+    """List the runs, the studies and the studies' trials under a folder, as "runs".
+
+    Each entry has its folder, status, arm, seed, learning rate and scores.
+
+    Args:
+        folder: Where to look, at any depth.
+        output: A new CSV file to write the list to.
+    """
+    return listing.run(folder, output).as_json()
 
 
 def demo(

@@ -9,6 +9,8 @@ from ffn_lab.config import precedence
 from ffn_lab.records.folders import StudyFolder
 from ffn_lab.records.run import Environment, MetricsLine, Scores, Summary
 from ffn_lab.records.study import ArmPlan, Plan
+from ffn_lab.studies import looks, loop
+from ffn_lab.studies.reuse import Ledger
 
 _NOWHERE = Environment(
     **dict.fromkeys(("ffn_lab", "python", "tensorflow", "keras", "numpy", "platform"), "none"),
@@ -37,13 +39,18 @@ def plan(arms, seeds=3, **changes):
     facts = {"name": "made_up", "question": "", "definition": {}, "command": [], "dataset": "none"}
     facts |= {"metric": "accuracy", "split": "validation", "margin": 0.002, "budget": None}
     facts |= {"contrasts": [(number, 0) for number in range(1, len(arms))]}
-    return Plan(**facts | changes, seeds=seeds, first_seeds=seeds, arms=planned)
+    schedule = looks.extended([], seeds, None, changes.get("folds"))
+    return Plan(**facts | changes, looks=schedule, arms=planned)
 
 
 def study(path, arms, **changes):
     folder = StudyFolder(path)
-    folder.begin(plan(arms, **changes))
+    folder.write_plan(plan(arms, **changes))
     return folder
+
+
+def run(folder, executor):
+    loop.run(folder.plan(), folder, executor, Ledger(folder, "made up", None))
 
 
 def summary(accuracy, status="finished"):
@@ -61,7 +68,7 @@ def summary(accuracy, status="finished"):
 def accuracy_of(trial, best):
     """It peaks at a learning rate of 0.01, which is the edge of the first grid."""
     noise = np.random.default_rng([trial.seed, int(trial.arm.folder)]).normal(0, 0.003)
-    return best and best - 0.05 * abs(math.log10(trial.learning_rate / 0.01)) + noise
+    return best and best - 0.05 * math.log10(trial.learning_rate / 0.01) ** 2 * 4 + noise
 
 
 class FakeExecutor:

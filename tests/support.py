@@ -8,13 +8,16 @@ import http.server
 import json
 import struct
 import threading
+from concurrent.futures import Future
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
 from ffn_lab.config import DataConfig, RuntimeConfig, precedence
 from ffn_lab.data import sources
 from ffn_lab.models import builder
+from ffn_lab.studies.executors import worker
 from ffn_lab.training import batches, checkpoints, cluster
 from ffn_lab.workflows import train
 from ffn_lab.workflows.session import Session
@@ -28,6 +31,7 @@ TINY = {
     "data.dataset": "digits",
     "train.batch_size": 32,
     "train.steps": 20,
+    "probes.images": False,
 }
 
 
@@ -177,3 +181,36 @@ def events(folder):
 
 def snapshot(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
+
+
+class InThisProcess:
+    """An executor that spares a study the start of a worker, and shares the tests' trainers."""
+
+    jobs = 1
+    started: ClassVar = []
+    mishaps: ClassVar = {}  # As for `made_up.FakeExecutor`.
+    forget_data = staticmethod(worker._session.cache_clear)
+
+    def __init__(self, launch):
+        self.launch = launch
+        worker._load.cache_clear()  # A new worker would read the plug-ins again.
+
+    def propose(self, *arguments):
+        return worker.propose(self.launch, *arguments)
+
+    def survey(self, *arguments):
+        return worker.survey(self.launch, *arguments)
+
+    def start(self, waiting):
+        (trial, folder), future = waiting[0], Future()
+        self.started.append(trial.name)
+        if isinstance(mishap := self.mishaps.get(trial.name), KeyboardInterrupt):
+            raise mishap
+        if mishap:
+            future.set_exception(mishap)
+        else:
+            future.set_result(worker.run_trial(self.launch, trial, folder))
+        return trial, future
+
+    def close(self):
+        pass

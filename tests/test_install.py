@@ -18,8 +18,9 @@ def test_a_wheel_and_a_git_install_each_train_on_a_bare_machine(tmp_path):
     pip = [tmp_path / "env" / "bin" / "python", "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, ROOT], check=True)
     bare = {"XDG_DATA_DIRS": str(tmp_path), "TFDS_DATA_DIR": str(tmp_path / "tfds")}
+    bare["PYTHONDONTWRITEBYTECODE"] = ""  # pip is spared compiling what is never imported.
     for source in (next(tmp_path.glob("*.whl")), f"git+{ROOT.as_uri()}"):
-        subprocess.run([*pip, "install", source], check=True)
+        subprocess.run([*pip, "install", "--no-compile", source], check=True)
         done = subprocess.run(
             [tmp_path / "env" / "bin" / "ffn-lab", "--model=mlp", "--offline", "--json"],
             cwd=tmp_path,

@@ -10,8 +10,17 @@ import pytest
 from ffn_lab import api
 from ffn_lab.errors import InputError
 from ffn_lab.records.folders import RunFolder
+from ffn_lab.studies import commands
 from ffn_lab.training import checkpoints
-from tests.support import STORED, assert_keeps_keys, shops, summary_of, verses, write_table
+from tests.support import (
+    STORED,
+    InThisProcess,
+    assert_keeps_keys,
+    shops,
+    summary_of,
+    verses,
+    write_table,
+)
 
 
 @pytest.fixture
@@ -72,7 +81,8 @@ def test_an_interrupted_run_of_format_1_ends_where_its_own_release_would(stored)
     assert summary["test"] == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_study_of_format_1_still_opens_on_either_split(stored):
+def test_a_study_of_format_1_still_opens_on_either_split_and_resumes(stored, monkeypatch):
+    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
     folder = stored("study_format_1")
     before = json.loads((folder / "results.json").read_text())
     again = api.ablate(workdir=folder, resume=True)
@@ -83,6 +93,33 @@ def test_a_study_of_format_1_still_opens_on_either_split(stored):
         )
     arm = api.report(folder, split="test")["arms"][0]
     assert arm["values"][0] == summary_of(folder / arm["trials"][0]["folder"])["test"]["accuracy"]
+    assert again["differences"][0]["interval"] == pytest.approx(
+        before["differences"][0]["interval"]
+    )
+    more = api.ablate(workdir=folder, resume=True, seeds=3)
+    assert [arm["values"][:2] for arm in more["arms"]] == [arm["values"] for arm in before["arms"]]
+    assert more["status"] == "finished" and more["trials"]["run"] == again["trials"]["run"] + 2
+    assert "began in format 1" in (folder / "report.html").read_text()
+
+
+def test_a_run_of_format_2_still_opens_and_resumes(stored):
+    folder = stored("run_format_2")
+    test = summary_of(folder)["test"]
+    assert api.evaluate(folder)["test"] == pytest.approx(test, rel=1e-4)
+    assert keras.saving.load_model(folder / "model.keras").count_params() == 3402
+    for path in (folder / "summary.json", checkpoints.paths(folder / "checkpoints")[-1]):
+        path.unlink()
+    assert api.train(workdir=folder, resume=True)["test"] == pytest.approx(test, rel=1e-3)
+
+
+def test_a_study_of_format_2_still_opens_with_the_same_verdict(stored, monkeypatch):
+    monkeypatch.setattr(commands.study_report, "write", lambda *_: None)
+    folder = stored("study_format_2")
+    before = json.loads((folder / "results.json").read_text())
+    again = api.ablate(workdir=folder, resume=True)
+    assert [arm["values"] for arm in again["arms"]] == [arm["values"] for arm in before["arms"]]
+    for key in ("interval", "level", "verdict"):
+        assert again["differences"][0][key] == pytest.approx(before["differences"][0][key])
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 import shlex
 import shutil
 import signal
-from concurrent.futures import Future
+import subprocess
 
 import psutil
 import pytest
@@ -16,10 +16,10 @@ from ffn_lab import api
 from ffn_lab.config import precedence
 from ffn_lab.errors import InputError
 from ffn_lab.studies import commands, definition
-from ffn_lab.studies.executors import worker
 from tests.processes import Fork, finish, launch, wait_for
 from tests.support import (
     ROOT,
+    InThisProcess,
     assert_keeps_keys,
     idx_folder,
     last_weights,
@@ -66,9 +66,17 @@ def test_results_follow_from_the_trials(study):
     ]
     assert [t["seed"] for t in base["trials"]] == [t["seed"] for t in star["trials"]] == [0, 1]
     assert {trial["seed"] for trial in base["search"]} == {1000}
-    expected = scipy.stats.ttest_rel(star["values"], base["values"]).confidence_interval(0.975)
-    assert results["differences"][0]["interval"] == pytest.approx(expected)
-    assert set(results["differing_settings"]) == {"model.block", "train.learning_rate"}
+    expected = scipy.stats.ttest_rel(star["values"], base["values"]).confidence_interval(0.98)
+    low, high = results["differences"][0]["interval"]
+    assert (low + high) / 2 == pytest.approx(sum(expected) / 2) and results["differences"][0][
+        "level"
+    ] == 0.98
+    assert set(results["differing_settings"]) == {
+        "model.block",
+        "model.activation",
+        "train.learning_rate",
+        "plugins.star_block.py",
+    }
     assert (
         star["flops_per_example"] == base["flops_per_example"]
         and star["params"] == base["params"] + 2
@@ -139,7 +147,9 @@ def test_a_study_survives_a_crash_and_an_interruption_and_its_memory_stays_flat(
         "--set=model.width=16",
         "--seeds=1",
     ]
-    out, err = finish(launch("ablate", tmp_path / "study.yaml", *flags, *sizes, env={"CRASH": "1"}))
+    out, err = finish(
+        launch("ablate", tmp_path / "study.yaml", *flags, *sizes, env={"CRASH": "1"}), status=1
+    )
     results = json.loads(out)
     assert [arm["trials"][0]["status"] for arm in results["arms"]] == ["finished", "failed"]
     assert "status 9" in err and results["status"] == "incomplete"
@@ -153,8 +163,9 @@ def test_a_study_survives_a_crash_and_an_interruption_and_its_memory_stays_flat(
     process = launch("ablate", "--resume", "--seeds=25", *flags)
     wait_for((folder / "trials" / "01_sound" / "seed_2").exists, process)
     process.send_signal(signal.SIGINT)
-    assert "--resume" in finish(process, status=130)[1]
-    results = json.loads(finish(launch("ablate", "--resume", "--jobs=1", *flags))[0])
+    printed = finish(process, status=130)[1].partition("Continue with: ")[2].splitlines()[0]
+    resumed = subprocess.check_output(f"{printed} --jobs=1 --json", shell=True)
+    results = json.loads(resumed)
     assert results["status"] == "finished"
     memory = [summary_of(folder / t["folder"])["memory_mb"] for t in results["arms"][0]["trials"]]
     assert memory[-1] < 1.03 * memory[6]
@@ -189,26 +200,6 @@ def test_no_worker_outlives_a_study_that_is_killed(tmp_path):
         for child in filter(is_running, children):
             child.kill()
     assert len(children) >= 2 and summary_of(trial)["status"] == "interrupted"
-
-
-class InThisProcess:
-    """An executor that spares a study the start of a worker, and shares the tests' trainers."""
-
-    jobs = 1
-
-    def __init__(self, launch):
-        self.launch = launch
-
-    def propose(self, *arguments):
-        return worker.propose(self.launch, *arguments)
-
-    def start(self, waiting):
-        (trial, folder), future = waiting[0], Future()
-        future.set_result(worker.run_trial(self.launch, trial.config(), folder))
-        return trial, future
-
-    def close(self):
-        pass
 
 
 def test_a_dry_run_plans_and_writes_nothing(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from ffn_lab.data import splits
 from ffn_lab.data.rows import Dataset, Split
 from ffn_lab.errors import InputError
 from ffn_lab.records.folders import RunFolder
-from ffn_lab.records.run import Scores, Size, Summary
+from ffn_lab.records.run import Size, SplitName, Summary
 from ffn_lab.records.study import Timing
 from ffn_lab.training import estimate, scores
 from ffn_lab.training.cluster import Cluster
@@ -42,6 +42,9 @@ class Trees:
 
     def size(self) -> Size:
         return Size()
+
+    def ignored(self) -> list[str]:
+        return []
 
     def introduction(self) -> str:
         rate = self.config.train.learning_rate
@@ -73,6 +76,14 @@ class Trees:
             seconds = time.monotonic() - started
             batch = splits.sample(data.validation, config.train.batch_size)
             latency = min(timeit.repeat(lambda: trees.score(batch), number=1, repeat=3))
+            scored: dict[SplitName, Split] = {
+                "train": splits.sample(data.train, scores.TRAINING_EXAMPLES),
+                "validation": data.validation,
+                "test": data.test,
+            }
+            rows = {name: trees.score(split) for name, split in scored.items()}
+            folder.write_parts({n: scores.in_parts(rows[n], s, data) for n, s in scored.items()})
+            found = {n: scores.from_rows(rows[n], s, data.spec) for n, s in scored.items()}
             summary = Summary(
                 status="finished",
                 workdir=str(folder.path),
@@ -85,9 +96,9 @@ class Trees:
                 training_seconds=seconds,
                 examples_per_second=trees.rounds * len(data.train) / seconds,
                 latency_ms=1000 * latency,
-                train=trees.score(splits.sample(data.train, scores.TRAINING_EXAMPLES)),
-                validation=trees.score(data.validation),
-                test=trees.score(data.test),
+                train=found["train"],
+                validation=found["validation"],
+                test=found["test"],
                 environment=self.cluster.environment(),
             )
             folder.write_summary(summary)
@@ -127,16 +138,16 @@ class _Fitted:
         )
         self.rounds = int(self._model.n_iter_)
 
-    def score(self, split: Split) -> Scores:
+    def score(self, split: Split) -> np.ndarray:
+        """As `Trainer.score_rows` does."""
         x, labels, classes = self._inputs(split), split.labels, len(self._spec.classes)
         if not classes:
-            loss = np.square(self._model.predict(x) - labels).sum()
-            return scores.from_sums(np.array([[loss], [0], [len(x)]]), self._spec)
+            losses = np.square(self._model.predict(x) - labels)
+            return np.stack([losses, np.zeros(len(x)), np.ones(len(x))])
         probabilities = np.full((len(x), classes), 1e-15)
         probabilities[:, self._model.classes_] += self._model.predict_proba(x)
         losses = -np.log(probabilities[np.arange(len(x)), labels])
-        terms = (losses, probabilities.argmax(1) == labels, np.ones(len(x)))
-        return scores.from_sums(np.array([np.bincount(labels, t) for t in terms]), self._spec)
+        return np.stack([losses, probabilities.argmax(1) == labels, np.ones(len(x))])
 
     def _inputs(self, split: Split) -> np.ndarray:
         return np.asarray(self._encoder.transform(_rows(split)))[:, self._is_used]

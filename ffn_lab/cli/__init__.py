@@ -18,6 +18,7 @@ COMMANDS = {
     "compare": "plain against residual against mixer, or --models=a,b",
     "ablate": "a study from configs/studies/, or a YAML file",
     "report": "the report of a run or a study, again, from its files",
+    "list": "the runs and studies under a folder, as a table",
     "inspect": "what each block of a run does",
     "evaluate": "score a saved run",
     "predict": "a run's answers for new images, arrays, rows or prompts",
@@ -28,13 +29,13 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    arguments = sys.argv[1:] if argv is None else argv
     if argv is None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
     if argv is None and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack a user's letters.
     try:
-        _run(arguments)
+        return _run(arguments)
     except InterruptError as error:
         print(error, file=sys.stderr)
         return error.exit_status
@@ -47,33 +48,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
-    return 0
 
 
-def _run(arguments: list[str]) -> None:
+def _run(arguments: Sequence[str]) -> int:
     from ffn_lab.cli import flags
     from ffn_lab.records import files
 
-    if arguments == ["--version"]:
+    if [*arguments] == ["--version"]:
         print(f"FFN Lab {__version__}")
-        return
-    if arguments[:1] == ["help"]:
+        return 0
+    if [*arguments[:1]] == ["help"]:
         arguments = [*arguments[1:], "--help"]
     named = bool(arguments) and not arguments[0].startswith("-")
-    name = arguments.pop(0) if named else "train"
+    name, arguments = (arguments[0], arguments[1:]) if named else ("train", arguments)
     if name not in COMMANDS:
         raise InputError(f"There is no command {name}. {suggestion(name, COMMANDS)}")
     command = importlib.import_module(f"ffn_lab.cli.{name}")
     if {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
         print(flags.help_text(name, command, {} if named else COMMANDS))
-        return
-    options = flags.parse(name, command, arguments)
+        return 0
+    options = flags.parse(name, command, [*arguments])
     if options.verbose:
         os.environ["FFN_LAB_VERBOSE"] = "1"
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
         result = command.run(options)
     if options.json:
         print(files.to_json(result))
+    return int(name in ("ablate", "compare") and result["status"] == "incomplete")
 
 
 def _terminate(number: int, _: object) -> None:

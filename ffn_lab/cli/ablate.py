@@ -4,6 +4,7 @@ ladder, depth, width_vs_depth, expansion, activation, gating, norm, token_mixing
 pixel_shuffle, memorization, ffn_in_transformer, attention_vs_mixer
 
 python run.py ablate gating --dry_run
+python run.py ablate ffn_in_transformer --seeds=auto
 python run.py ablate --resume --workdir=runs/NAME
 """
 
@@ -23,17 +24,5 @@ def run(options: SimpleNamespace) -> Json:
 
 
 def study_options(options: SimpleNamespace) -> dict[str, Any]:
-    names = (
-        "config",
-        "seeds",
-        "folds",
-        "budget",
-        "repeat",
-        "split",
-        "dry_run",
-        "jobs",
-        "workdir",
-        "resume",
-        "offline",
-    )
+    names = (*flags.STUDY, "config", "workdir", "resume", "offline")
     return {name: getattr(options, name) for name in names} | {"plugins": options.plugin}

@@ -67,7 +67,20 @@ FLAGS = {
         "train.precision",
     ),
     "models": Flag("A,B,...", "the models to compare (default: plain,residual,mixer)"),
-    "seeds": Flag("N", "seeds per arm (default: 5, or 1 per fold)", define=absl.DEFINE_integer),
+    "seeds": Flag(
+        "N|auto",
+        "seeds per arm (default: 5, or 1 per fold); auto adds seeds until all is decided",
+    ),
+    "max_seeds": Flag(
+        "N",
+        "the most seeds that --seeds=auto gives an arm (default: 16)",
+        define=absl.DEFINE_integer,
+    ),
+    "reuse": Flag(
+        "DIR|none",
+        "take equal finished trials from the studies in this folder (default: the one that holds "
+        "this study)",
+    ),
     "folds": Flag(
         "K", "cross-validate: test on each Kth of the data in turn", define=absl.DEFINE_integer
     ),
@@ -111,7 +124,7 @@ FLAGS = {
 }
 ALWAYS = ("json", "verbose")
 DATA = ("dataset", "target", "data_dir", "offline")
-STUDY = ("seeds", "folds", "budget", "repeat", "split", "dry_run", "jobs")
+STUDY = ("seeds", "max_seeds", "reuse", "folds", "budget", "repeat", "split", "dry_run", "jobs")
 RECIPE = ("config", "set", "plugin", "seed", "epochs", "steps", "batch_size", "precision")
 
 

@@ -47,7 +47,8 @@ def run(options: SimpleNamespace) -> Json:
         f"Validation {tables.scores(Scores(**summary['validation']))}, "
         f"at its best step, {summary['best_step']:,}"
     )
-    print(f"Test {tables.scores(Scores(**summary['test']))} of {summary['dataset']}")
+    if summary["test"]:  # A search's trial has none.
+        print(f"Test {tables.scores(Scores(**summary['test']))} of {summary['dataset']}")
     if startup.place_in_job()[0] == 0:
         print(f"Folder: {summary['workdir']}")
         if summary["params"] is not None:  # Trees have no curves.

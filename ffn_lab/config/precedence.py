@@ -15,7 +15,8 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel holds configs/ inside the package, a checkout beside it.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 # The report shows each arm's last profile, and a study has too many trials to look at pictures of.
-_IN_A_STUDY: Settings = {"probes.count": 1, "probes.images": False}
+# Its trials score the whole validation split once, and not ten times.
+_IN_A_STUDY: Settings = {"probes.count": 1, "probes.images": False, "train.evaluation": "sample"}
 
 
 def resolve(given: Settings, *, in_study: bool = False) -> Config:

@@ -8,6 +8,7 @@ from ffn_lab.config.kinds import is_table, is_text
 
 # Settings name the baseline of gradient-boosted trees by this value of `model.block`.
 TREES = "trees"
+MAX_EXPANSION = 1024
 _SYNONYMS = {"before": "pre", "after": "post", "around": "sandwich", "layernorm": "layer"}
 _SYNONYMS |= {"rmsnorm": "rms", "swish": "silu", "squared_relu": "relu2"}
 
@@ -76,7 +77,7 @@ class ModelConfig(Section):
     hidden: Annotated[tuple[Size, ...], Sizes, Field(max_length=512)] = ()
     block: Annotated[str, Word] = "ffn"
     block_args: dict[str, JsonValue] = {}
-    expansion: Annotated[Positive, Field(le=1024)] = 4.0
+    expansion: Annotated[Positive, Field(le=MAX_EXPANSION)] = 4.0
     activation: Activation = "gelu"
     token_mixing: Annotated[
         Literal["none", "mlp", "linear", "gating", "pool", "attention"], Word
@@ -213,6 +214,8 @@ class TrainConfig(Section):
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
     log_every: Annotated[Count | None, Number] = None
     evaluate_every: Annotated[Count | None, Number] = None
+    select_by: Annotated[Literal["auto", "accuracy", "rmse", "loss"], Word] = "auto"
+    evaluation: Annotated[Literal["full", "sample", "search"], Word] = "full"
     checkpoint_every: Count = 1000
     checkpoint_seconds: Positive = 120.0
     keep_checkpoints: Size = 3
@@ -250,8 +253,10 @@ class Config(Section):
     @property
     def usual_rates(self) -> tuple[float, ...]:
         """The learning rates that a search starts from."""
-        takes_more = self.train.optimizer == "sgd" or self.model.is_trees
-        return (0.03, 0.1, 0.3) if takes_more else (0.001, 0.003, 0.01)
+        if self.train.optimizer == "sgd" or self.model.is_trees:
+            return (0.03, 0.1, 0.3)
+        takes_more = self.train.optimizer == "muon" or self.model.stem == "tokens"
+        return (0.003, 0.01, 0.03) if takes_more else (0.001, 0.003, 0.01)
 
     @property
     def has_weight_decay(self) -> bool:

@@ -29,7 +29,7 @@ def dataset(source: Source, config: DataConfig, known: DataSpec | None = None) -
         cautions += tuple(source.features.suspects(train.index, train.labels))
     counts = np.bincount(train.labels) if source.classes else np.zeros(0, int)
     spec = own.model_copy(update={"fingerprint": _fingerprint(train)})
-    about = source.notes, cautions, source.features
+    about = source.notes, cautions, source.features, source.units, bool(config.time)
     return Dataset(spec, source.origin, train, validation, test, len(train), counts, *about)
 
 

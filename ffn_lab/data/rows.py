@@ -3,6 +3,8 @@
 A step's batch is a function of the seed and the step, so every source must be able to seek.
 """
 
+import functools
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     from ffn_lab.data.tables.columns import Features
 
 DEFAULT_IMAGE_SIZE = 64  # For images that differ in size.
+MAX_PARTS = 200
+_DIGESTED = 2000
 
 
 class Rows(Protocol):
@@ -121,6 +125,30 @@ class Dataset:
     notes: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()
     features: "Features | None" = None
+    units: np.ndarray | None = None  # Each of the source's rows' group or time.
+    is_ordered: bool = False  # Whether neighbours are alike, as in a text or a series in time.
+
+    def parts(self, split: Split) -> np.ndarray:
+        """For each example, which of up to MAX_PARTS independent parts of its split it is in."""
+        units = np.arange(len(split))
+        if self.units is not None:
+            units = np.unique(self.units[split.index], return_inverse=True)[1]
+        count = int(units.max()) + 1
+        return units * min(count, MAX_PARTS) // count if self.is_ordered else units % MAX_PARTS
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of all three splits. Of streamed examples it reads a sample, and every label."""
+        spec = self.spec  # A regression's labels are standardised, so they do not show its unit.
+        facts = spec.fingerprint, spec.classes, spec.target_mean, spec.target_std
+        digest = hashlib.sha256(repr(facts).encode())
+        # A text's fingerprint already covers all of its tokens.
+        for split in () if spec.tokens else (self.train, self.validation, self.test):
+            places = np.arange(0, len(split), 1 + self.is_streamed * len(split) // _DIGESTED)
+            digest.update(split.labels.tobytes())
+            for examples in split.inputs(np.array_split(places, 1 + len(places) // 256)):
+                digest.update(examples.tobytes())
+        return digest.hexdigest()[:24]
 
     @property
     def is_streamed(self) -> bool:

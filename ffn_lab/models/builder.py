@@ -1,8 +1,8 @@
 """The one builder: every model is stem → blocks → head."""
 
 import contextlib
+import itertools
 import math
-import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +16,7 @@ from ffn_lab.layers.columns import ColumnFeatures, ColumnTokens
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
 from ffn_lab.layers.mixer import MixerBlock
 from ffn_lab.layers.residual import Residual
+from ffn_lab.models import initial
 from ffn_lab.records.spec import DataSpec, dimensions
 
 _TOKEN_MIXERS = (
@@ -31,24 +32,22 @@ def build_core(
     model: ModelConfig, spec: DataSpec, *, seed: int | None = None, precision: str = "float32"
 ) -> keras.Model:
     """The numeric part of a model: standardised inputs or token ids in, float32 logits out."""
-    if seed is not None:
-        # Keras's initialisers draw their seeds from `random`, and a user's block may draw from
-        # anything. Seeding TensorFlow too makes it load its compiled functions anew: 2 s and 2 MB.
-        is_ours = model.block in registry.BUILT_IN
-        (random.seed if is_ours else keras.utils.set_random_seed)(seed)
+    if seed is not None and model.block not in registry.BUILT_IN:
+        # A user's block may draw from anything. This makes TensorFlow load its compiled functions
+        # anew, which takes 2 s and 2 MB, so built-in blocks are spared it.
+        keras.utils.set_random_seed(seed)
     with _precision(precision), _blaming_the_block(model):
         # A text may have any length up to the context.
         shape, dtype = ((None,), "int32") if spec.tokens else (spec.input_shape, "float32")
         x = inputs = keras.Input(shape, dtype=dtype, name="standardised")
-        for layer in (*_stem(model, spec), *_blocks(model), *_head(model, spec)):
+        initial.reseed(seed, "inputs")
+        for layer in itertools.chain(_stem(model, spec), _blocks(model), _head(model, spec)):
+            initial.reseed(seed, layer.name)
             x = layer(x)
+            initial.reseed(seed, f"after {layer.name}")  # The next layer is made now.
         core = keras.Model(inputs, x, name="core")
-    if seed is not None and model.zero_branch:
-        # Keras's attention takes one initialiser for all four of its maps.
-        for layer in parts.descendants(core):
-            if isinstance(layer, SelfAttention):
-                kernel = layer.attention.output_dense.kernel
-                kernel.assign(keras.ops.zeros(kernel.shape))
+        if seed is not None:
+            initial.draw(core, model, seed)
     return core
 
 
@@ -192,13 +191,10 @@ def _feedforward(model: ModelConfig) -> keras.Layer | None:
         raise InputError(
             f"There is no block named {model.block}. {hint} Your own needs --plugin=FILE."
         )
-    if model.zero_branch:
-        raise InputError(
-            f"model.zero_branch cannot reach inside the block {model.block}. "
-            "Set it to false; model.layer_scale=0 starts any block at zero."
-        )
     hidden = max(1, round(model.expansion * model.width))
-    return registry.USER_BLOCKS[model.block](**{"hidden": hidden} | model.block_args)
+    block = registry.USER_BLOCKS[model.block](**{"hidden": hidden} | model.block_args)
+    block.name = "feedforward"  # Its weights then have the paths of a built-in block's.
+    return block
 
 
 def _head(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:

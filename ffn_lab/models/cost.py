@@ -10,7 +10,7 @@ import keras
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import FeedForward, MixerBlock, Residual, parts
 from ffn_lab.layers.parts import Shape
-from ffn_lab.models import builder, params, traced_flops
+from ffn_lab.models import builder, initial, params, traced_flops
 from ffn_lab.models.params import ParamInfo
 from ffn_lab.records.run import Size
 from ffn_lab.records.spec import DataSpec, dimensions
@@ -33,6 +33,7 @@ class Cost:
     input_shape: tuple[int, ...]
     layers: tuple[LayerCost, ...]
     weights: tuple[ParamInfo, ...]  # The trainable ones.
+    unreached: tuple[str, ...]  # Settings that find nothing to act on in a plug-in's block.
 
     @property
     def params(self) -> int:
@@ -78,7 +79,9 @@ def measure(model: ModelConfig, spec: DataSpec) -> Cost:
         with keras.StatelessScope(initialize_variables=False):
             core = builder.build_core(model, spec)
             layers = tuple(_layers(core, model.context))
-            return Cost(spec.input_shape, layers, tuple(params.of(core)))
+            return Cost(
+                spec.input_shape, layers, tuple(params.of(core)), initial.unreached(core, model)
+            )
 
     # Keras lists the variables that it has yet to allocate, one list a thread, and would allocate
     # these at its next chance. The list ends with the thread.

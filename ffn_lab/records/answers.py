@@ -1,6 +1,6 @@
 """What the commands that store no record of their own answer."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field, JsonValue
 
@@ -102,3 +102,27 @@ class Demonstration(Record):
 
     def as_json(self) -> Json:
         return {"demo": self.demo, **self.facts, "figures": self.figures}
+
+
+class Listed(Record):
+    """A run, a study, or a trial of a study."""
+
+    folder: str
+    kind: Literal["run", "study", "trial"]
+    status: str
+    study: str | None = None
+    arm: str | None = None
+    model: str | None = None
+    dataset: str | None = None
+    seed: int | None = None
+    learning_rate: float | None = None
+    params: int | None = None
+    metric: str | None = None
+    validation: float | None = None  # In that metric.
+    test: float | None = None
+    validation_loss: float | None = None
+    test_loss: float | None = None
+
+
+class Listing(Record):
+    runs: list[Listed]

@@ -77,7 +77,7 @@ def read_record(path: Path, kind: TypeAdapter[_Record]) -> _Record:
 
 
 def check_format(version: object, path: Path) -> None:
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise InputError(f"{path} has format {version}, from a later FFN Lab. Upgrade to open it.")
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Self, TypeVar
@@ -16,12 +16,13 @@ from ffn_lab.config import Config, settings, yaml_text
 from ffn_lab.errors import InputError, first_line
 from ffn_lab.records import files
 from ffn_lab.records.base import Record
-from ffn_lab.records.run import MetricsLine, Outcome, ProbeLine
+from ffn_lab.records.run import MetricsLine, Outcome, Parts, ProbeLine, SplitName, SplitParts
 from ffn_lab.records.spec import DataSpec
-from ffn_lab.records.study import Plan
+from ffn_lab.records.study import Plan, Stamp
 
 _Line = TypeVar("_Line", bound=Record)
 _OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Annotated[Outcome, Field(discriminator="status")])
+_PARTS, _STAMP = TypeAdapter(SplitParts), TypeAdapter(Stamp)
 _LOGS: dict[type[Record], str] = {MetricsLine: "metrics.jsonl", ProbeLine: "probes.jsonl"}
 
 
@@ -57,10 +58,6 @@ class Folder:
             raise InputError("--resume needs --workdir=DIR, the folder to go on with.")
         return cls.existing(workdir)
 
-    @property
-    def resume_flags(self) -> str:
-        return f"--resume --workdir={shlex.quote(str(self.path))}"
-
     def check_unused(self) -> None:
         files.check_writable(self.path, "--workdir")
         for kind in (RunFolder, StudyFolder):
@@ -88,7 +85,7 @@ class Folder:
         try:
             yield
         except files.WriteError as error:
-            remedy = f"Make room, then go on with {self.resume_flags}"
+            remedy = f"Make room, then add --resume --workdir={shlex.quote(str(self.path))}"
             raise files.WriteError(error.cause, remedy) from error
         finally:
             lock.release()
@@ -97,7 +94,7 @@ class Folder:
 _OUR_NAMES = (
     *("data.json", "summary.json", "metrics.jsonl", "model.keras", "checkpoints", "tensorboard"),
     *("trials", "results.json", "results.csv", "results.md", "results.tex", "report.html"),
-    *("study.yaml", "figures", "probes.jsonl", "inspect.html", "inspect.json"),
+    *("study.yaml", "figures", "probes.jsonl", "inspect.html", "inspect.json", "parts.json"),
 )
 
 
@@ -142,6 +139,22 @@ class RunFolder(Folder):
     def summary(self) -> Outcome | None:
         path = self.path / "summary.json"
         return files.read_record(path, _OUTCOME) if path.exists() else None
+
+    def write_parts(self, parts: Mapping[SplitName, Parts]) -> None:
+        content = SplitParts(splits=dict(parts)).as_json()
+        files.write_text(self.path / "parts.json", files.to_json(content, indent=None) + "\n")
+
+    def parts(self) -> dict[SplitName, Parts]:
+        """A run of format 1 has none."""
+        path = self.path / "parts.json"
+        return files.read_record(path, _PARTS).splits if path.exists() else {}
+
+    def write_stamp(self, stamp: Stamp) -> None:
+        files.write_record(self.path / "trial.json", stamp)
+
+    def stamp(self) -> Stamp | None:
+        path = self.path / "trial.json"
+        return files.read_record(path, _STAMP) if path.exists() else None
 
     def forget_summary(self) -> None:
         with files.writing(self.path):
@@ -201,11 +214,8 @@ class StudyFolder(Folder):
     def definition(self) -> Path:
         return self.path / "study.yaml"
 
-    def begin(self, plan: Plan) -> None:
-        files.write_text(self.definition, yaml_text.dump(plan.definition))
-        self.write_plan(plan)
-
     def write_plan(self, plan: Plan) -> None:
+        files.write_text(self.definition, yaml_text.dump(plan.definition))
         files.write_record(self.path / self.MARKER, plan)
 
     def plan(self) -> Plan:

@@ -49,10 +49,14 @@ class ArmResult(Estimate, Size, _Arm):
     examples: int | None
     training_seconds: float | None
     latency_ms: float | None
+    training_seconds_range: Interval | None  # The least and the most among its seeds.
+    latency_ms_range: Interval | None
+    collapsed: int  # How many of its seeds or folds diverged, or fell far behind the others.
     still_improving: bool
     rate_at_edge: bool
     trials: list[TrialResult]
     search: list[TrialResult]
+    rivals: list[TrialResult]  # Seeds at the learning rates that its search did not choose.
     curves: dict[str, Curves]  # Of the train and validation splits.
     profile: list[BlockHealth]
 
@@ -63,13 +67,23 @@ class Gap(Record):
     mean: float | None = None
     interval: Interval | None = None
     verdict: Verdict = "none"
-    # When it is undecided: a difference, and the number of seeds that would detect it.
+    seeds: int | None = None  # Or folds.
+    level: float | None = None  # The interval's confidence level.
+    # Why it is undecided: too few seeds or rows, a seed that diverged, or the loser's `rival_rate`,
+    # which it does not beat or which has not run.
+    limit: Literal["seeds", "rows", "divergence", "rate", "unchecked"] | None = None
+    rival_rate: float | None = None
+    # When the seeds are the limit: a difference, and the number of seeds that would detect it.
     sought: float | None = None
     seeds_needed: int | None = None
 
     @property
     def has_winner(self) -> bool:
         return self.verdict in ("better", "worse")
+
+    @property
+    def is_decided(self) -> bool:
+        return self.has_winner or self.verdict == "equivalent"
 
 
 class _Pair(Record):
@@ -86,6 +100,11 @@ class Budget(Record):
     amount: int | None
 
 
+class TrialCounts(Record):
+    run: int
+    reused: int
+
+
 class Results(Stored):
     status: Literal["finished", "incomplete"]
     study: str
@@ -98,8 +117,13 @@ class Results(Stored):
     budget: Budget | None
     data_cautions: list[str]
     folds: int | None
-    seeds: int
+    seeds: int  # The most that any arm has.
     seeds_added_later: int
+    max_seeds: int | None  # With --seeds=auto.
+    trials: TrialCounts
+    reused_from: list[str]
+    builds: int  # More than one if the lab, a library or the device changed during the study.
+    is_format_1: bool
     command: str
     shared_settings: dict[str, JsonValue]
     differing_settings: dict[str, list[JsonValue]]  # One value an arm.

@@ -10,14 +10,14 @@ from ffn_lab.records.base import Omitted, Real, Record, Stored
 
 SplitName = Literal["train", "validation", "test"]
 Metric = Literal["accuracy", "rmse", "loss"]
+SPLITS: tuple[SplitName, ...] = get_args(SplitName)
 BlockKind = Literal["feedforward", "token_mixing"]
 
 
 def split_name(name: str) -> SplitName:
-    splits: tuple[SplitName, ...] = get_args(SplitName)
-    if name.lower() not in splits:
-        raise InputError(f"There is no split named {name}. Use {either(splits)}.")
-    return splits[splits.index(name.lower())]
+    if name.lower() not in SPLITS:
+        raise InputError(f"There is no split named {name}. Use {either(SPLITS)}.")
+    return SPLITS[SPLITS.index(name.lower())]
 
 
 class Scores(Record):
@@ -38,6 +38,20 @@ class Scores(Record):
         """Higher is better. The loss settles a tie in accuracy."""
         loss = self.loss if math.isfinite(self.loss) else math.inf
         return (self.accuracy or 0.0, -loss) if metric == "accuracy" else (-loss,)
+
+
+class Parts(Record):
+    """A split's sums over each of its parts, which show how much its scores owe to its rows."""
+
+    loss: list[Real]
+    correct: list[float]
+    labels: list[float]
+
+
+class SplitParts(Stored):
+    """parts.json."""
+
+    splits: dict[SplitName, Parts]
 
 
 class MetricsLine(Record):
@@ -120,7 +134,7 @@ class _Named(Stored):
 
 
 class Summary(Size, _Named):
-    """summary.json. Only a finished run has all three splits' scores."""
+    """summary.json. Only a finished run has every split's scores, and a search has no test."""
 
     steps: int
     best_step: int

@@ -1,9 +1,12 @@
 """A study's plan, as study.json stores it, and the trials that it is made of."""
 
-from pydantic import Field, JsonValue
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, JsonValue, model_validator
 
 from ffn_lab.config import Config, settings
-from ffn_lab.records.base import Record, Stored
+from ffn_lab.records.base import FORMAT, Record, Stored
 from ffn_lab.records.run import Metric, Size, SplitName
 
 
@@ -22,6 +25,9 @@ class _Arm(Record):
     config: Config
     learning_rates: list[float]  # Where its search starts.
     weight_decays: list[float]
+    ignored: list[str] = Field(default_factory=list)  # Settings that do not reach its block.
+    data_digest: str = ""
+    origin_digest: str = ""  # Of the weights of `model.init_from`.
 
 
 class ArmPlan(Timing, Size, _Arm):
@@ -32,10 +38,19 @@ class ArmPlan(Timing, Size, _Arm):
         return count if count > 1 else 0
 
 
+class Look(Record):
+    """A point at which the verdicts are read."""
+
+    seeds: int
+    alpha: float  # Its share of the study's 5% chance of a false winner.
+    is_auto: bool = False  # Whether only the arms that are still in question get these seeds.
+
+
 class Plan(Stored):
     name: str
     question: str
     definition: dict[str, JsonValue]
+    written: dict[str, JsonValue] = Field(default_factory=dict)  # The same, without the flags.
     command: list[str]
     dataset: str
     data_cautions: list[str] = Field(default_factory=list)
@@ -45,9 +60,32 @@ class Plan(Stored):
     budget: tuple[str, int | None] | None  # With repeats, each has its own amount.
     contrasts: list[tuple[int, int]]  # (arm, baseline)
     folds: int | None = None
-    seeds: int
-    first_seeds: int  # How many were planned before any result was seen.
+    looks: list[Look]
     arms: list[ArmPlan]
+    # A study that began in format 1 keeps that format's search, and tries no other learning rates.
+    is_format_1: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or stored.get("format") != 1:
+            return stored
+        first, seeds = stored["first_seeds"], stored["seeds"]
+        looks = [Look(seeds=first, alpha=0.05), *[Look(seeds=seeds, alpha=0.008)] * (seeds > first)]
+        return stored | {"format": FORMAT, "looks": looks, "is_format_1": True}
+
+    @property
+    def least_seeds(self) -> int:
+        """Those that every arm gets."""
+        return max(look.seeds for look in self.looks if look is self.looks[0] or not look.is_auto)
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.metric == "accuracy" else -1
+
+    @property
+    def plugins(self) -> dict[str, str]:
+        return {name: digest for arm in self.arms for name, digest in arm.config.plugins.items()}
 
     @property
     def tuning_split(self) -> SplitName:
@@ -55,8 +93,8 @@ class Plan(Stored):
 
     @property
     def trials_an_arm(self) -> int:
-        """After its search."""
-        return self.seeds * (self.folds or 1)
+        """After its search, and at the least."""
+        return self.least_seeds * (self.folds or 1)
 
     def estimated_seconds(self, jobs: int) -> float:
         """Allowing one more point for each search, since most are widened once."""
@@ -71,7 +109,8 @@ class Plan(Stored):
         )
 
 
-class Trial(Record):
+@dataclass(frozen=True)
+class Trial:
     """One run of a study. Its name is its folder under trials/."""
 
     name: str
@@ -79,8 +118,9 @@ class Trial(Record):
     seed: int
     learning_rate: float
     weight_decay: float
-    is_search: bool = False
-    fold: int | None = None
+    # A rival is a seed at a learning rate that the search did not choose.
+    job: Literal["search", "seed", "rival"]
+    fold: int | None
 
     @property
     def label(self) -> str:
@@ -97,11 +137,21 @@ class Trial(Record):
             "train.learning_rate": self.learning_rate,
             "train.weight_decay": self.weight_decay,
         }
-        if self.is_search:
+        if self.job != "seed":
             changes["probes.enabled"] = False
+        if self.job == "search" and self.arm.config.train.evaluation == "sample":
+            changes["train.evaluation"] = "search"
         if self.fold is not None:
             changes["data.fold"] = self.fold
         return settings.replace(self.arm.config, changes)
+
+
+class Stamp(Stored):
+    """trial.json: what a trial is, so that another study need not run it again."""
+
+    identity: str
+    build: str
+    reused_from: str | None = None  # The name of the study that ran it.
 
 
 class Machine(Record):
@@ -110,6 +160,7 @@ class Machine(Record):
     jobs: int  # Trials side by side.
     threads: int  # For each of them.
     gpus: int
+    build: str  # A hash of the code that trains, the libraries' versions and the kind of device.
 
 
 class Proposal(Record):

@@ -16,6 +16,7 @@ GOOD, BAD, NEUTRAL = "#14805e", "#c4461c", "#2f6fba"
 _PALETTE = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4fbb", "#555555")
 _STYLE: Any = {
     "text.parse_math": False,  # A $ in a user's name for something is a dollar sign.
+    "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.titlelocation": "left",
@@ -46,8 +47,13 @@ def panels(
 
 
 def png(figure: Figure, dpi: int = 130) -> bytes:
+    return saved(figure, "png", dpi)
+
+
+@style()
+def saved(figure: Figure, kind: str, dpi: int = 130) -> bytes:
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=dpi)
+    figure.savefig(buffer, format=kind, dpi=dpi)
     return buffer.getvalue()
 
 

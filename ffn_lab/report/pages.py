@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
 from ffn_lab.records import files
+from ffn_lab.report import figures
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("ffn_lab.report"),
@@ -15,9 +17,14 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["data_url"] = lambda png: (
-    "data:image/png;base64," + base64.b64encode(png).decode()
-)
+
+
+def _data_url(picture: bytes | Figure) -> str:
+    png = figures.png(picture) if isinstance(picture, Figure) else picture
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+_TEMPLATES.filters["data_url"] = _data_url
 
 
 def write(path: Path, template: str, **values: Any) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ffn_lab.records.run import BlockHealth, ProbeLine
@@ -39,7 +40,7 @@ def to_tensorboard(
             log.histogram(f"{group}/{name}", counts, edges, block.block)
 
 
-def draw_all(lines: Mapping[str, Sequence[BlockHealth]]) -> dict[str, bytes]:
+def draw_all(lines: Mapping[str, Sequence[BlockHealth]]) -> dict[str, Figure]:
     """For each kind of block that occurs, a figure with a line for each named profile."""
     present = {block.kind for blocks in lines.values() for block in blocks}
     return {kind: _draw(lines, kind) for kind in KINDS if kind in present}
@@ -50,45 +51,33 @@ def over_training(probes: list[ProbeLine]) -> dict[str, Sequence[BlockHealth]]:
 
 
 @figures.style()
-def _draw(lines: Mapping[str, Sequence[BlockHealth]], kind: str) -> bytes:
-    rows = math.ceil(len(MEASURES) / 4)
-    figure, panels = figures.panels(rows, 4, 10, 2.45 * rows + 0.2 * (len(lines) // 4), sharex=True)
-    for axes, (measure, (title, logarithmic)) in zip(panels, MEASURES.items(), strict=False):
-        drawn = []
-        for index, blocks in enumerate(lines.values()):
-            own = [block for block in blocks if block.kind == kind]
-            values = figures.numbers([block.measures()[measure] for block in own])
-            if logarithmic:
-                values[values <= 0] = np.nan
-            drawn += [value for value in values if math.isfinite(value)]
-            axes.plot(
-                [b.block for b in own],
-                values,
-                **figures.line(index),
-                markersize=2.5,
-                linewidth=1.3,
-            )
-        axes.set_title(title)
+def _draw(lines: Mapping[str, Sequence[BlockHealth]], kind: str) -> Figure:
+    def values(blocks: Sequence[BlockHealth], measure: str) -> np.ndarray:
+        found = figures.numbers([b.measures()[measure] for b in blocks if b.kind == kind])
+        return np.where(found > 0, found, np.nan) if MEASURES[measure][1] else found
+
+    series = {m: [values(blocks, m) for blocks in lines.values()] for m in MEASURES}
+    series = {m: own for m, own in series.items() if np.isfinite(np.concatenate(own)).any()}
+    rows = max(1, math.ceil(len(series) / 4))
+    columns = max(1, math.ceil(len(series) / rows))
+    figure, panels = figures.panels(rows, columns, 10, 2.45 * rows + 0.2 * (len(lines) // 4))
+    for axes in panels[len(series) :]:
+        axes.remove()
+    for axes, (measure, own) in zip(panels, series.items(), strict=False):
+        for index, (blocks, drawn) in enumerate(zip(lines.values(), own, strict=True)):
+            numbers = [block.block for block in blocks if block.kind == kind]
+            axes.plot(numbers, drawn, **figures.line(index), markersize=2.5, linewidth=1.3)
+        title, logarithmic = MEASURES[measure]
+        axes.set(title=title, xlabel="block")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        if not drawn:
-            axes.text(
-                0.5,
-                0.5,
-                "zero or undefined",
-                ha="center",
-                color=figures.MUTED,
-                transform=axes.transAxes,
-            )
-            axes.set_yticks([])
-        elif logarithmic:
-            axes.set_ylim(min(drawn) / 1.3, max(drawn) * 1.3)
+        if logarithmic:
+            everything = np.concatenate(own)
+            axes.set_ylim(np.nanmin(everything) / 1.3, np.nanmax(everything) * 1.3)
             figures.log_axis(axes.yaxis)
         elif measure.endswith("share"):
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         else:
             axes.set_ylim(bottom=0)
-    for axes in panels[-4:]:
-        axes.set_xlabel("block")
     figures.legend(figure, list(lines))
-    return figures.png(figure)
+    return figure

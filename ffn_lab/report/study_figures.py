@@ -1,6 +1,7 @@
 """The figures of a study's report."""
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from ffn_lab.records.results import ArmResult, Results
 from ffn_lab.report import figures, study_text
@@ -10,7 +11,7 @@ _VERDICT_COLOURS = {"better": figures.GOOD, "worse": figures.BAD, "equivalent": 
 
 
 @figures.style()
-def differences(results: Results) -> bytes:
+def differences(results: Results) -> Figure:
     rows, scale = results.differences, _scale(results)
     figure, (axes,) = figures.panels(1, 1, 9, 0.9 + 0.36 * len(rows))
     axes.axvspan(-scale * results.margin, scale * results.margin, color="#e3ecf7")
@@ -25,11 +26,11 @@ def differences(results: Results) -> bytes:
     axes.set_yticks(range(len(rows)), [f"{d.arm}  −  {d.baseline}" for d in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel(f"difference in {study_text.measure(results)} ({study_text.unit(results)})")
-    return figures.png(figure)
+    return figure
 
 
 @figures.style()
-def by_factor(results: Results) -> bytes | None:
+def by_factor(results: Results) -> Figure | None:
     """The metric against a numeric factor of the grid, a line for each setting of the rest."""
     arms = results.arms
     numeric = [k for k in arms[0].factors if all(type(a.factors[k]) in (int, float) for a in arms)]
@@ -77,11 +78,13 @@ def by_factor(results: Results) -> bytes | None:
     )
     if len(lines) > 1:
         figures.legend(figure, list(lines))
-    return figures.png(figure)
+    return figure
 
 
 @figures.style()
-def curves(results: Results) -> bytes:
+def curves(results: Results) -> Figure | None:
+    if not any(arm.curves["validation"].steps for arm in results.arms):
+        return None
     figure, panels = figures.panels(1, 2, 9, _height(results, 3.4))
     for axes, split in zip(panels, ("train", "validation"), strict=True):
         floor = []
@@ -105,50 +108,48 @@ def curves(results: Results) -> bytes:
             axes.set_ylim(np.nanmin(floor) - spread / 20, np.nanmax(floor) + spread / 20)
         axes.set(xlabel="step", title=_label(results, split))
     figures.legend(figure, [arm.name for arm in results.arms])
-    return figures.png(figure)
+    return figure
 
 
 @figures.style()
-def costs(results: Results) -> bytes:
+def costs(results: Results) -> Figure | None:
     kinds = {
         "params": "parameters",
         "flops_per_example": "FLOPs per example",
         "training_seconds": "training time (s)",
         "latency_ms": "latency of a batch (ms)",
     }
-    figure, panels = figures.panels(1, 4, 9, _height(results, 3), sharey=True)
+    scored = [(index, arm) for index, arm in enumerate(results.arms) if arm.mean is not None]
+    kinds = {key: label for key, label in kinds.items() if any(getattr(a, key) for _, a in scored)}
+    if not kinds:
+        return None
+    figure, panels = figures.panels(1, len(kinds), 9, _height(results, 3), sharey=True)
     for axes, (key, label) in zip(panels, kinds.items(), strict=True):
-        known = [
-            (i, a) for i, a in enumerate(results.arms) if getattr(a, key) and a.mean is not None
-        ]
-        for index, arm in known:
+        sizes: list[float] = []
+        for index, arm in (each for each in scored if getattr(each[1], key)):
+            size, mean = getattr(arm, key), _scale(results) * numbers(arm.mean)
+            span = getattr(arm, f"{key}_range", None) or (size, size)
+            axes.plot(span, [mean] * 2, color=colour(index), linewidth=1)
             if arm.interval:
-                axes.plot(
-                    [getattr(arm, key)] * 2,
-                    _scale(results) * numbers(study_text.possible(results, arm.interval)),
-                    color=colour(index),
-                )
-            axes.plot(
-                getattr(arm, key),
-                _scale(results) * numbers(arm.mean),
-                figures.marker(index),
-                color=colour(index),
-            )
-        if sizes := [getattr(arm, key) for _, arm in known]:
-            axes.set_xlim(min(sizes) / 1.4, max(sizes) * 1.4)
-            figures.log_axis(axes.xaxis)
+                ends = _scale(results) * numbers(study_text.possible(results, arm.interval))
+                axes.plot([size] * 2, ends, color=colour(index))
+            axes.plot(size, mean, figures.marker(index), color=colour(index))
+            sizes += span
+        axes.set_xlim(min(sizes) / 1.4, max(sizes) * 1.4)
+        figures.log_axis(axes.xaxis)
         axes.set_xlabel(label)
     panels[0].set_ylabel(_label(results, results.split))
     figures.legend(figure, [arm.name for arm in results.arms])
-    return figures.png(figure)
+    return figure
 
 
 @figures.style()
-def sensitivity(results: Results) -> bytes | None:
+def sensitivity(results: Results) -> Figure | None:
     if not any(arm.search for arm in results.arms):
         return None
     figure, (axes,) = figures.panels(1, 1, 9, _height(results, 3.2))
-    rates = sorted({trial.learning_rate for arm in results.arms for trial in arm.search})
+    tried = [{trial.learning_rate for trial in arm.search} for arm in results.arms if arm.search]
+    rates = sorted(set[float]().union(*tried))
     for index, arm in enumerate(results.arms):
         trials = [t for t in arm.search if arm.weight_decay in (None, t.weight_decay)]
         x, y = (
@@ -170,11 +171,17 @@ def sensitivity(results: Results) -> bytes | None:
             lost, [0.03] * len(lost), "x", color=colour(index), transform=axes.get_xaxis_transform()
         )
     figures.log_axis(axes.xaxis)
+    # The refined learning rates lie too close together for labels.
+    rates = [
+        rate
+        for rate in rates
+        if sum(rate in own for own in tried) > len(tried) / 2 or f"{rate:e}"[:4] in ("1.00", "3.00")
+    ]
     axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
     split = "train" if results.split == "train" else "validation"
     axes.set(xlabel="learning rate", ylabel=_label(results, split))
     figures.legend(figure, [arm.name for arm in results.arms])
-    return figures.png(figure)
+    return figure
 
 
 def _height(results: Results, plot: float) -> float:

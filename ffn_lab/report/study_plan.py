@@ -15,9 +15,10 @@ def show(proposal: Proposal) -> DryRun:
     trials = sum(plan.trials_an_arm + arm.first_points for arm in plan.arms)
     seconds = plan.estimated_seconds(jobs)
     say(
-        f"The study has {trials} trials on {plan.dataset}, with {plan.seeds} seed(s) per arm"
-        f"{f' in each of {plan.folds} folds' if plan.folds else ''}, and more if a learning-rate "
-        f"search has to widen. Estimated time: {duration(seconds)}."
+        f"The study has {trials} trials on {plan.dataset}, with {plan.least_seeds} seed(s) per arm"
+        f"{f' in each of {plan.folds} folds' if plan.folds else ''}, which should take "
+        f"{duration(seconds)}. It adds trials to refine a learning rate or to check a winner"
+        f"{', and seeds until every comparison is decided' * plan.looks[-1].is_auto}."
     )
     return DryRun(trials=trials, estimated_seconds=seconds, arms=plan.arms)
 

@@ -5,7 +5,16 @@ import shlex
 from ffn_lab.records import files
 from ffn_lab.records.folders import StudyFolder
 from ffn_lab.records.results import Results
-from ffn_lab.report import pages, profiles, study_board, study_figures, study_text, tables
+from ffn_lab.report import (
+    figures,
+    pages,
+    profiles,
+    study_board,
+    study_figures,
+    study_notes,
+    study_text,
+    tables,
+)
 from ffn_lab.system.console import say, show_table
 
 _FIGURES = {
@@ -21,22 +30,31 @@ def write(folder: StudyFolder, results: Results) -> None:
     path = folder.path
     files.write_record(path / "results.json", results)
     files.write_text(path / "results.csv", _csv(results))
-    both = (study_text.arms_table(results), study_text.differences_table(results))
+    both = (
+        (*study_text.arms_table(results), study_notes.arms_caption(results)),
+        (*study_text.differences_table(results), study_notes.differences_caption(results)),
+    )
     files.write_text(path / "results.md", "\n".join(tables.markdown(*table) for table in both))
     files.write_text(path / "results.tex", "\n".join(tables.latex(*table) for table in both))
-    figures = {name: draw(results) for name, draw in _FIGURES.items()}
+    drawn = {name: draw(results) for name, draw in _FIGURES.items()}
     depth = profiles.draw_all({arm.name: arm.profile for arm in results.arms})
-    for name, png in (figures | {f"depth_{kind}": png for kind, png in depth.items()}).items():
-        if png:
-            files.write_bytes(path / "figures" / f"{name}.png", png)
+    pngs = {}
+    for name, figure in (
+        drawn | {f"depth_{kind}": figure for kind, figure in depth.items()}
+    ).items():
+        if figure:
+            pngs[name] = figures.png(figure)
+            files.write_bytes(path / "figures" / f"{name}.png", pngs[name])
+            files.write_bytes(path / "figures" / f"{name}.pdf", figures.saved(figure, "pdf"))
     pages.write(
         path / "report.html",
         "study.html",
         title=results.study,
         results=results,
-        figures=figures,
+        figures={name: pngs.get(name) for name in drawn},
         text=study_text,
-        depth=depth,
+        notes=study_notes,
+        depth={kind: pngs[f"depth_{kind}"] for kind in depth},
         kinds=profiles.KINDS,
     )
     study_board.write(path / "tensorboard", results)
@@ -47,7 +65,8 @@ def show(results: Results) -> None:
     show_table(*study_text.arms_table(results))
     say("")
     show_table(*study_text.differences_table(results), left=2)
-    say("\n".join(["", study_text.answer(results), *study_text.cautions(results)]))
+    say("\n".join(["", study_text.answer(results), *study_notes.cautions(results)]))
+    say(study_notes.effort(results))
     say(f"Report: {results.workdir}/report.html")
     say(f"Curves: tensorboard --logdir {shlex.quote(results.workdir + '/tensorboard')}")
 
@@ -75,6 +94,7 @@ def _csv(results: Results) -> str:
             *(getattr(arm, key) for key in keys),
             *(arm.interval or (None, None)),
             *arm.values,
+            *[None] * ((results.folds or results.seeds) - len(arm.values)),
             *[arm.balanced_accuracy and arm.balanced_accuracy.mean] * is_unbalanced,
         ]
         for arm in results.arms

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ffn_lab.errors import either
-from ffn_lab.records.results import ArmResult, Difference, Results
+from ffn_lab.records.results import ArmResult, Difference, Interval, Results
 
 Table = tuple[list[str], list[list[str]]]
 # How each verdict is printed.
@@ -76,6 +76,8 @@ def answer(results: Results) -> str:
         if all(d.verdict == "equivalent" for d in differences):
             margin = change(results, results.margin, "")
             return f"{opening} the arms are equivalent, to within {margin} {unit(results)}."
+        if not results.folds and all(d.limit == "rows" for d in differences):
+            return f"{opening} there are too few rows to show that any arm is better."
         return f"{opening} no arm is clearly better after {repeats(results)}."
     if len(differences) == math.comb(len(results.arms), 2) > 3 and not withheld:
         return f"{opening} {_leader_against_all(results)}."
@@ -122,6 +124,7 @@ def _quoted(name: str) -> str:
 
 def arms_table(results: Results) -> Table:
     header = ["arm", measure(results), "95% interval", "parameters", "FLOPs", "learning rate"]
+    header.append("folds" if results.folds else "seeds")
     rows = [
         [
             arm.name,
@@ -130,6 +133,7 @@ def arms_table(results: Results) -> Table:
             _count(arm, arm.params),
             _count(arm, arm.flops_per_example),
             "n/a" if arm.learning_rate is None else f"{arm.learning_rate:g}",
+            str(len(arm.values)),
         ]
         for arm in results.arms
     ]
@@ -142,13 +146,18 @@ def arms_table(results: Results) -> Table:
 
 
 def differences_table(results: Results) -> Table:
-    header = ["arm", "against", f"difference ({unit(results)})", "95% interval", "verdict"]
+    header = ["arm", "against", f"difference ({unit(results)})", "interval", "level"]
+    header += ["folds" if results.folds else "seeds", "verdict"]
     rows = [
         [
             d.arm,
             d.baseline,
             change(results, d.mean),
             _span([change(results, end) for end in d.interval or ()]),
+            "n/a"
+            if d.level is None
+            else f"{100 * d.level:.{1 - math.floor(math.log10(100 - 100 * d.level))}f}%",
+            str(d.seeds or "n/a"),
             _verdict(results, d),
         ]
         for d in results.differences
@@ -173,10 +182,8 @@ def costs_table(results: Results) -> Table:
             _count(arm, None)
             if arm.flops_per_example is None or not arm.params
             else f"{arm.flops_per_example / arm.params:.1f}",
-            *(
-                "n/a" if getattr(arm, key) is None else f"{getattr(arm, key):.1f}"
-                for key in ("training_seconds", "latency_ms")
-            ),
+            _times(arm.training_seconds, arm.training_seconds_range),
+            _times(arm.latency_ms, arm.latency_ms_range),
         ]
         for arm in results.arms
     ]
@@ -207,48 +214,36 @@ def setting(value: object) -> str:
     return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
-def cautions(results: Results) -> list[str]:
-    """What a reader should know before trusting the table."""
-    notes = list(results.data_cautions)
-    for arm in results.arms:
-        lost = [f"seed {t.seed} ({t.status})" for t in arm.trials if t.value is None]
-        if lost or not arm.trials:
-            missing = ", ".join(lost) or "a finished learning-rate search"
-            notes.append(f"{arm.name} has no verdict, because it lacks {missing}.")
-        if told := [trial.message for trial in arm.trials if trial.message]:
-            notes.append(f"{arm.name}, in {len(told)} seed(s): {told[0]}")
-        if failed := sum(trial.status == "failed" for trial in arm.search):
-            notes.append(
-                f"{failed} trial(s) failed in the search for the best learning rate of {arm.name}."
-            )
-    marks = {
-        "still_improving": "These arms were still improving when training ended, "
-        "so longer training may change the order",
-        "rate_at_edge": "For these arms the best learning rate was the last one tried, "
-        "so a better one may lie beyond it",
-    }
-    for key, meaning in marks.items():
-        if names := [arm.name for arm in results.arms if getattr(arm, key)]:
-            which = "all of them" if len(names) == len(results.arms) else "; ".join(names)
-            notes.append(f"{meaning}: {which}.")
-    if untuned := [arm.name for arm in results.arms if not arm.search]:
-        notes.append(f"The learning rate was fixed, not tuned, for: {'; '.join(untuned)}.")
-    if added := results.seeds_added_later:
-        notes.append(
-            f"{added} of the {results.seeds} seeds were added later. If seeds were added "
-            "until a verdict appeared, the intervals are too narrow."
-        )
-    return notes
-
-
 def _verdict(results: Results, difference: Difference) -> str:
     if difference.verdict == "equivalent":
         return f"equivalent within {change(results, results.margin, '')}"
-    if difference.sought is not None:
-        seeds = f"About {difference.seeds_needed}" if difference.seeds_needed else "Over 1,000"
-        sought = change(results, difference.sought, "")
-        return f"Undecided after {repeats(results)}. {seeds} would detect a gap of {sought}."
+    loser = difference.baseline if (difference.mean or 0) * _sign(results) > 0 else difference.arm
+    rival = f"{loser} at a learning rate of {difference.rival_rate or 0:g}"
+    match difference.limit:
+        case "rows" if not results.folds:
+            return "Undecided. It needs more evaluation rows, not more seeds."
+        case "divergence":
+            return "Undecided, and an arm diverged."
+        case "rate":
+            return f"Undecided: the lead does not yet hold against {rival}."
+        case "unchecked" if results.status == "finished":
+            return f"Undecided: {rival} was not tried, because this is not the study's own split."
+        case "unchecked":
+            return f"Undecided until {rival} has run."
+        case "seeds":
+            needed = difference.seeds_needed
+            seeds = f"About {needed} would" if needed else "More seeds alone would not"
+            sought = change(results, difference.sought, "")
+            return f"Undecided after {difference.seeds} seeds. {seeds} detect a gap of {sought}."
     return VERDICTS[difference.verdict]
+
+
+def _sign(results: Results) -> int:
+    return 1 if results.metric == "accuracy" else -1
+
+
+def _times(mean: float | None, ends: Interval | None) -> str:
+    return "n/a" if mean is None or ends is None else f"{mean:.1f} ({ends[0]:.1f} to {ends[1]:.1f})"
 
 
 def _count(arm: ArmResult, number: int | None) -> str:

@@ -52,19 +52,20 @@ def _rounded(cell: object) -> object:
     return float(f"{cell:.8g}") if isinstance(cell, float) else cell
 
 
-def markdown(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: list[list[str]], caption: str = "") -> str:
     def line(cells: list[str]) -> str:
         escaped = (re.sub(r"([\\`*_\[\]|])", r"\\\1", html.escape(c, quote=False)) for c in cells)
         return f"| {' | '.join(escaped)} |\n"
 
-    return line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))
+    table = line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))
+    return f"{table}\n{caption}\n" if caption else table
 
 
 def code_block(text: str) -> str:
     return textwrap.indent(text, "    ")
 
 
-def latex(header: list[str], rows: list[list[str]]) -> str:
+def latex(header: list[str], rows: list[list[str]], caption: str) -> str:
     def line(cells: list[str]) -> str:
         # The empty group keeps a leading [ or * from being read as part of the \\ before it.
         escaped = " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in cells)
@@ -76,7 +77,10 @@ def latex(header: list[str], rows: list[list[str]]) -> str:
         line(header),
         r"\hline",
     ]
-    return "\n".join([*lines, *map(line, rows), r"\hline", r"\end{tabular}", ""])
+    note = caption.translate(str.maketrans(_LATEX))
+    lines += [*map(line, rows), r"\hline"]
+    lines.append(rf"\multicolumn{{{len(header)}}}{{p{{0.9\linewidth}}}}{{\footnotesize {note}}} \\")
+    return "\n".join([*lines, r"\end{tabular}", ""])
 
 
 def comma_separated(header: list[str], rows: Sequence[Sequence[object]]) -> str:

@@ -1,11 +1,13 @@
-"""Sizes arms to one number of parameters or FLOPs, by width at a fixed depth."""
+"""Sizes arms to one number of parameters or FLOPs, by their width or their hidden width."""
 
 import bisect
 import functools
 from collections.abc import Mapping
 
 from ffn_lab.config import ModelConfig
+from ffn_lab.config.schema import MAX_EXPANSION
 from ffn_lab.errors import InputError
+from ffn_lab.layers import registry
 from ffn_lab.models import cost
 from ffn_lab.records.spec import DataSpec
 
@@ -21,6 +23,7 @@ class _Sizer:
     def __init__(self, name: str, model: ModelConfig, spec: DataSpec, kind: str) -> None:
         self.name, self._model, self._spec, self._kind = name, model, spec, kind
         self.width = model.hidden[0] if model.block == "dense" else model.width
+        self.most = _MAX_WIDTH
         self.size = functools.cache(self._size)
 
     def at(self, width: int) -> ModelConfig:
@@ -31,10 +34,12 @@ class _Sizer:
 
     def nearest(self, amount: int) -> int:
         high = self.width
-        while self.size(high) < amount and high < _MAX_WIDTH:
+        while self.size(high) < amount and high < self.most:
             high *= 2
         above = bisect.bisect_left(range(high), amount, lo=1, key=self.size)
-        return min({max(1, above - 1), above}, key=lambda width: abs(self.size(width) - amount))
+        return min(
+            (self.width, max(1, above - 1), above), key=lambda width: abs(self.size(width) - amount)
+        )
 
     def miss(self, amount: int) -> float:
         return abs(self.size(self.nearest(amount)) / amount - 1)
@@ -49,15 +54,63 @@ class _Sizer:
         return size
 
 
+class _HiddenSizer(_Sizer):
+    """The same as a function of the block's hidden width."""
+
+    def __init__(self, name: str, model: ModelConfig, spec: DataSpec, kind: str) -> None:
+        super().__init__(name, model, spec, kind)
+        self._hidden_at_1 = model.width * (2 / 3 if model.block in registry.GATED else 1)
+        self.width = max(1, round(model.expansion * self._hidden_at_1))
+        self.most = int(MAX_EXPANSION * self._hidden_at_1 / 2)
+
+    def at(self, width: int) -> ModelConfig:
+        expansion = self._model.expansion if width == self.width else width / self._hidden_at_1
+        return self._model.model_copy(update={"expansion": float(f"{expansion:.7g}")})
+
+
 def match(
-    arms: Mapping[str, tuple[ModelConfig, DataSpec]], kind: str, amount: int | str | None
+    arms: Mapping[str, tuple[ModelConfig, DataSpec]],
+    kind: str,
+    amount: int | str | None,
+    baselines: Mapping[str, str] | None = None,
 ) -> tuple[dict[str, ModelConfig], int]:
     """The resized arms, and the amount.
 
-    With no number it is the size of the "first" arm or else of the smallest, or the nearest size
-    above it that all arms can meet.
+    An arm that differs from its baseline only in its block takes the baseline's width, and is
+    matched by its hidden width. The others are matched by their widths. With no number, the amount
+    is the size of the "first" of those or else of the smallest, or the nearest size above it that
+    all can meet.
     """
-    sizers = [_Sizer(name, *arm, kind) for name, arm in arms.items()]
+    followers = {
+        name: baseline
+        for name, baseline in (baselines or {}).items()
+        if name in arms and baseline in arms and _differ_in_block(arms[name][0], arms[baseline][0])
+    }
+    sizers = [_Sizer(name, *arm, kind) for name, arm in arms.items() if name not in followers]
+    models, target = _by_width(sizers, kind, amount)
+    for name, baseline in followers.items():
+        model, spec = arms[name]
+        sizer = _HiddenSizer(
+            name, model.model_copy(update={"width": models[baseline].width}), spec, kind
+        )
+        hidden = sizer.nearest(getattr(cost.measure(models[baseline], spec), kind))
+        if abs(sizer.size(hidden) / target - 1) > TOLERANCE:  # Its size may not follow `hidden`.
+            rest = {own: other for own, other in followers.items() if own != name}
+            return match(arms, kind, amount, rest)
+        models[name] = sizer.at(hidden)
+    return {name: models[name] for name in arms}, target
+
+
+def _differ_in_block(arm: ModelConfig, baseline: ModelConfig) -> bool:
+    differing = {key for key, value in arm if value != getattr(baseline, key)}
+    differing -= {"name"} | arm.unused | baseline.unused
+    has_hidden = not {arm.block, baseline.block} & {"none", "dense"}
+    return has_hidden and bool(differing) and differing <= {"block", "block_args"}
+
+
+def _by_width(
+    sizers: list[_Sizer], kind: str, amount: int | str | None
+) -> tuple[dict[str, ModelConfig], int]:
     sizes = [sizer.size(sizer.width) for sizer in sizers]
     target = amount if isinstance(amount, int) else sizes[0] if amount else min(sizes)
     for attempt in range(1, _AMOUNTS_TRIED + 1):

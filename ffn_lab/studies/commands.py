@@ -11,13 +11,14 @@ from ffn_lab.records.results import Results
 from ffn_lab.records.run import SplitName, split_name
 from ffn_lab.records.study import DryRun, Plan
 from ffn_lab.report import run_report, study_plan, study_report
-from ffn_lab.studies import loop, results
+from ffn_lab.studies import loop, observed, results, resuming, reuse
 from ffn_lab.studies.executors import Executor
 from ffn_lab.studies.executors.local import LocalExecutor
 from ffn_lab.studies.executors.worker import Launch
 from ffn_lab.studies.request import Request
-from ffn_lab.studies.trials import next_trials, status, trials_of
-from ffn_lab.system.console import say
+from ffn_lab.studies.standing import next_trials
+from ffn_lab.system.console import say, warn
+from ffn_lab.system.resuming import advised, command
 
 
 def run(request: Request) -> Results | DryRun:
@@ -35,6 +36,7 @@ def report(path: PathLike, split: str | None) -> Results | RunReport:
 def _start(request: Request, executor: LocalExecutor) -> Results | DryRun:
     study = request.new_study()
     folder = StudyFolder.new(request.workdir, study.name)
+    others = reuse.place(request.reuse, folder)
     say(f"Planning {len(study.arms)} arms...")
     proposal = executor.propose(study, request.command(folder), request.jobs)
     shown = study_plan.show(proposal)
@@ -42,31 +44,50 @@ def _start(request: Request, executor: LocalExecutor) -> Results | DryRun:
         return shown
     with folder.locked():
         folder.check_unused()
-        folder.begin(proposal.plan)
-        return _complete(proposal.plan, folder, executor, None)
+        folder.write_plan(proposal.plan)
+        ledger = reuse.Ledger(folder, proposal.machine.build, others)
+        return _complete(request, proposal.plan, folder, executor, ledger)
 
 
 def _resume(request: Request, executor: LocalExecutor) -> Results:
     folder = StudyFolder.to_resume(request.workdir)
-    plan = request.resumed_plan(folder)
+    others = reuse.place(request.reuse, folder)
     with folder.locked():
-        folder.write_plan(plan)
-        reopen_failures(plan, folder)
-        if next_trials(plan, folder.outcomes()):
-            executor.survey(plan.arms[0].config.runtime, request.jobs)
-        return _complete(
-            plan, folder, executor, split_name(request.split) if request.split else None
+        stored = folder.plan()
+        plan, grown = resuming.amended(stored, folder, request)
+        if grown:
+            plan = resuming.with_arms(
+                plan, executor.propose(grown, plan.command, request.jobs).plan
+            )
+        seen = observed.in_study(folder, plan.metric)
+        failures = resuming.failures(plan, seen)
+        has_work = failures or next_trials(plan, seen) or plan.arms != stored.arms
+        build = (
+            executor.survey(resuming.with_digests(plan, folder), request.jobs).build
+            if has_work
+            else ""
         )
+        folder.write_plan(plan)
+        for name in failures:
+            folder.trial(name).forget_summary()
+        ledger = reuse.Ledger(folder, build, None if plan.is_format_1 or not has_work else others)
+        return _complete(request, plan, folder, executor, ledger)
 
 
 def _complete(
-    plan: Plan, folder: StudyFolder, executor: Executor, split: SplitName | None
+    request: Request, plan: Plan, folder: StudyFolder, executor: Executor, ledger: reuse.Ledger
 ) -> Results:
     say(f"Folder: {folder.path}")
-    loop.run(plan, folder, executor)
-    gathered = _report(folder, split)
-    if all(trial.status == "failed" for arm in gathered.arms for trial in arm.trials):
-        raise RunError("Every trial failed. Fix the cause above, then add --resume.")
+    words = ["ablate", *["--offline"] * request.offline]
+    words += [f"--reuse={request.reuse}"] * (request.reuse is not None)
+    with advised(folder.path, request.plugins, *words):
+        loop.run(plan, folder, executor, ledger)
+    gathered = _report(folder, split_name(request.split) if request.split else None)
+    if gathered.status == "incomplete":
+        advice = f"Fix the cause above, then run: {command(folder.path, request.plugins, *words)}"
+        if all(outcome.status == "failed" for outcome in folder.outcomes().values()):
+            raise RunError(f"Every trial failed. {advice}")
+        warn(f"Some trials could not run. {advice}")
     return gathered
 
 
@@ -75,14 +96,3 @@ def _report(folder: StudyFolder, split: SplitName | None) -> Results:
     study_report.write(folder, gathered)
     study_report.show(gathered)
     return gathered
-
-
-def reopen_failures(plan: Plan, folder: StudyFolder) -> None:
-    """Let failed trials run again. A search stays closed once a seed has used its choice."""
-    outcomes = folder.outcomes()
-    for arm in plan.arms:
-        trials = trials_of(plan, arm, outcomes)
-        is_used = any(folder.trial(trial.name).spec() for trial in trials.seeds)
-        for trial in trials.seeds if is_used else trials.all:
-            if status(trial, outcomes) == "failed":
-                folder.trial(trial.name).forget_summary()

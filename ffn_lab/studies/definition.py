@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +16,8 @@ from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, suggestion
 from ffn_lab.pretrained import architectures
 from ffn_lab.records.run import Metric, SplitName
+from ffn_lab.records.study import Look
+from ffn_lab.studies import looks
 
 MAX_ARMS = 100
 MAX_SEEDS = 1000
@@ -32,6 +34,13 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _seeds(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    text = str(value).strip().lower()
+    return None if text == "none" else "auto" if text == "auto" else value
+
+
 class Search(Section):
     learning_rates: Annotated[tuple[Positive, ...], BeforeValidator(_listed)] = ()
     weight_decays: Annotated[tuple[Positive, ...], BeforeValidator(_listed)] = ()
@@ -46,7 +55,10 @@ class Options(Section):
 
     question: str = ""
     model: str | None = None
-    seeds: Annotated[int, Number, Field(ge=1, le=MAX_SEEDS)] | None = None
+    seeds: Annotated[
+        Literal["auto"] | Annotated[int, Field(ge=1, le=MAX_SEEDS)] | None, BeforeValidator(_seeds)
+    ] = None
+    max_seeds: Annotated[int, Number, Field(ge=2, le=MAX_SEEDS)] | None = None
     folds: Annotated[int, Number, Field(ge=2, le=100)] | None = None
     metric: Annotated[Metric, Word] | None = None
     split: Annotated[Literal["validation", "test", "train"], Word] | None = None
@@ -73,10 +85,15 @@ class Study:
     contrasts: tuple[tuple[int, int], ...]  # (arm, baseline)
     budget: Budget | None
     repeats: int  # The arms are this many equal groups, each with its own budget and contrasts.
+    written: dict[str, object] = field(default_factory=dict)  # The file's content, as it is.
 
     @property
-    def seeds(self) -> int:
-        return self.options.seeds or (1 if self.options.folds else DEFAULT_SEEDS)
+    def looks(self) -> list[Look]:
+        options = self.options
+        seeds = options.seeds or (
+            "auto" if options.max_seeds else 1 if options.folds else DEFAULT_SEEDS
+        )
+        return looks.extended([], seeds, options.max_seeds, options.folds)
 
     @property
     def split(self) -> SplitName:
@@ -116,7 +133,12 @@ def read(
     lines = {key.strip().lower(): line for key, line in file.lines.items() if key not in changes}
     if len(tree) < len(file):
         raise InputError(f"{path} gives one of its keys twice, in different letter cases.")
-    return _Reader(path, lines, offline).study(tree | dict(changes), given)
+    return replace(_Reader(path, lines, offline).study(tree | dict(changes), given), written=tree)
+
+
+def from_tree(path: Path, tree: Mapping[str, object], given: Settings) -> Study:
+    """The study that a plan stores."""
+    return _Reader(path, {}, offline=False).study(dict(tree), given)
 
 
 def parse_budget(text: str) -> Budget | None:
@@ -150,7 +172,7 @@ class _Reader:
             base = {"model.name": options.model} | base
         base = precedence.layered(base, given)
         groups = [self.arms(tree, base, given, level) for level in self.repeats(tree)]
-        arms = tuple(itertools.chain(*groups))
+        arms = _with_one_head(tuple(itertools.chain(*groups)))
         if options.folds:
             arms = tuple(self.in_folds(arm, options.folds) for arm in arms)
         size = len(groups[0])
@@ -197,6 +219,8 @@ class _Reader:
         except ValidationError as error:
             key = str(error.errors()[0]["loc"][0])
             forms = {
+                "seeds": f"seeds={tree.get('seeds')} is refused: it should be auto, "
+                f"or from 1 to {MAX_SEEDS}.",
                 "contrasts": "contrasts is first, all, previous or {within: FACTOR}.",
                 "tune": "tune is false, or lists of positive learning_rates and weight_decays.",
             }
@@ -290,6 +314,19 @@ class _Reader:
                 line, f"no two arms share a value of {factor}, so none can be compared."
             )
         return pairs
+
+
+def _with_one_head(arms: tuple[Arm, ...]) -> tuple[Arm, ...]:
+    """Some presets start the head at zero. That is no architecture, so arms do not differ in it."""
+    free = [arm for arm in arms if not arm.fixed & {"model.zero_head", "model.init_from"}]
+    if len({arm.config.model.zero_head for arm in free}) < 2:
+        return arms
+    return tuple(
+        replace(arm, config=settings.replace(arm.config, {"model.zero_head": False}))
+        if arm in free
+        else arm
+        for arm in arms
+    )
 
 
 def _label(key: str, value: Any) -> str:

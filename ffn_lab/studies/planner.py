@@ -11,7 +11,7 @@ from ffn_lab.errors import InputError
 from ffn_lab.records.run import Metric
 from ffn_lab.records.spec import DataSpec
 from ffn_lab.records.study import ArmPlan, Machine, Plan, Proposal
-from ffn_lab.studies import budget
+from ffn_lab.studies import budget, digests
 from ffn_lab.studies.definition import DEFAULT_MARGIN, Study
 from ffn_lab.system import startup
 from ffn_lab.system.console import warn
@@ -31,7 +31,12 @@ def machine(runtime: RuntimeConfig, jobs: int | None) -> Machine:
         by_memory = psutil.virtual_memory().total // _BYTES_A_JOB
         default = min(cores // (runtime.threads or 1), by_memory, MAX_DEFAULT_JOBS)
     jobs = jobs or max(1, default)
-    return Machine(jobs=jobs, gpus=gpus, threads=runtime.threads or max(1, cores // jobs))
+    return Machine(
+        jobs=jobs,
+        gpus=gpus,
+        threads=runtime.threads or max(1, cores // jobs),
+        build=digests.build(runtime),
+    )
 
 
 def propose(
@@ -46,6 +51,14 @@ def propose(
     }
     configs = {arm.name: settings.replace(arm.config, shared) for arm in study.arms}
     session = start(configs[study.arms[0].name].runtime)
+    metric, margin = _measure(study, session.dataset(study.arms[0].config)[0].spec)
+    configs = {
+        arm.name: settings.replace(
+            configs[arm.name],
+            {"train.select_by": metric} if "train.select_by" not in arm.fixed else {},
+        )
+        for arm in study.arms
+    }
     for caution in session.cluster.devices.cautions:
         warn(caution)
     configs, amount = _within_budget(study, configs, session)
@@ -62,24 +75,32 @@ def propose(
         first = next(iter(seen.values()))[2]
         if run.data.spec.metric != first.metric:
             raise InputError(f"The arm {arm.name} has no {first.metric}, so it cannot be compared.")
+        for key in arm.fixed.intersection(run.ignored()):
+            warn(
+                f"In the arm {arm.name}, {key} has no effect inside the block "
+                f"{run.config.model.block}."
+            )
         rates, decays = study.grid(arm)
         arms.append(
             ArmPlan(
                 name=arm.name,
                 folder=f"{number:02}_{re.sub('[^A-Za-z0-9]+', '_', arm.name).strip('_')[:40]}",
                 factors=settings.as_json(arm.factors),
-                config=run.config,
+                config=run.config.model_copy(update={"plugins": digests.plugins_used(run.config)}),
+                ignored=run.ignored(),
+                data_digest=run.data.digest,
+                origin_digest=digests.origin(run.config),
                 learning_rates=rates,
                 weight_decays=decays,
                 **dict(run.size()),
                 **dict(run.timing(speed)),
             )
         )
-    metric, margin = _measure(study, first)
     plan = Plan(
         name=study.name,
         question=study.options.question,
         definition=settings.as_json(study.tree),
+        written=settings.as_json(study.written),
         command=command,
         data_cautions=[caution for _, cautions, _ in seen.values() for caution in cautions],
         dataset=", ".join(dict.fromkeys(spec.name for _, _, spec in seen.values())),
@@ -89,12 +110,30 @@ def propose(
         budget=(study.budget[0], amount) if study.budget else None,
         contrasts=list(study.contrasts),
         folds=study.options.folds,
-        seeds=study.seeds,
-        first_seeds=study.seeds,
+        looks=study.looks,
         arms=arms,
     )
     lines = [line for lines, _, _ in seen.values() for line in lines]
     return Proposal(plan=plan, machine=offered, device=session.cluster.devices.name, overview=lines)
+
+
+def check_data(config: Config, digest: str, session: Session) -> None:
+    """A study's trials must all see the data that it was planned on, wherever that is now."""
+    data = session.dataset(config)[0]
+    # A study of format 1 has only the fingerprint of its trials' training split.
+    if digest and digest not in (data.digest, data.spec.fingerprint):
+        raise InputError(
+            f"{config.data.dataset} is not the data that the study began with. Restore it, point "
+            "--dataset at a copy of the original, or start a new study."
+        )
+
+
+def check_origin(arm: ArmPlan) -> None:
+    if arm.origin_digest and arm.origin_digest != digests.origin(arm.config):
+        raise InputError(
+            f"The weights in {arm.config.model.init_from} are not those that the study began with. "
+            "Restore them, or start a new study."
+        )
 
 
 def _within_budget(
@@ -106,13 +145,16 @@ def _within_budget(
     if any(config.model.init_from for config in configs.values()):
         raise InputError("A model from --init_from cannot be resized. Use --budget=none.")
     names, size, amount = list(configs), len(configs) // study.repeats, None
+    baselines = {
+        names[i]: names[j] for i, j in sorted(study.contrasts, key=lambda p: (p[0], -p[1]))
+    }
     for at in range(0, len(names), size):
         arms = {
             name: (configs[name].model, session.dataset(configs[name])[0].spec)
             for name in names[at : at + size]
             if configs[name].model.widths
         }
-        models, amount = budget.match(arms, *study.budget) if arms else ({}, None)
+        models, amount = budget.match(arms, *study.budget, baselines) if arms else ({}, None)
         configs = configs | {n: configs[n].model_copy(update={"model": models[n]}) for n in models}
     return configs, amount if study.repeats == 1 else None
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from ffn_lab.records.folders import StudyFolder
 from ffn_lab.records.run import Outcome
 from ffn_lab.records.study import Plan, Trial
-from ffn_lab.studies.trials import Outcomes, next_trials, trials_of
+from ffn_lab.studies.standing import Standing
 from ffn_lab.system.console import Bar, duration, say, warn
 
 
@@ -17,24 +17,25 @@ class Progress(Bar):
         self._plan, self._folder, self._jobs = plan, folder, jobs
         self._done, self._work_done, self._started = 0, 0.0, time.monotonic()
 
-    def trials_left(self, outcomes: Outcomes) -> Counter[str]:
+    def trials_left(self, standing: Standing) -> Counter[str]:
         """For each arm, as far as can be foreseen."""
-        plan = self._plan
-        left = Counter(trial.arm.name for trial in next_trials(plan, outcomes))
-        for arm in plan.arms:
-            if not trials_of(plan, arm, outcomes).seeds:
-                left[arm.name] += plan.trials_an_arm
+        left = Counter(trial.arm.name for trial in standing.pending())
+        for arm in standing.arms:
+            if arm.search.best is None:
+                left[arm.arm.name] += self._plan.trials_an_arm
         return left
 
-    def ended(self, trial: Trial, outcome: Outcome) -> None:
-        self._done, self._work_done = self._done + 1, self._work_done + trial.arm.trial_seconds
+    def ended(self, trial: Trial, outcome: Outcome, is_reused: bool) -> None:
+        self._done += 1
+        self._work_done += trial.arm.trial_seconds * (not is_reused)
+        label = trial.label + " (reused)" * is_reused
         split, metric = self._plan.tuning_split, self._plan.metric
         if outcome.status == "failed":
             warn(f"The trial {trial.label} failed: {outcome.message}")
         elif outcome.status == "finished" and (scores := outcome.scores(split)):
-            say(f"{trial.label}: {split} {metric} {getattr(scores, metric):.4f}")
+            say(f"{label}: {split} {metric} {getattr(scores, metric):.4f}")
         else:
-            say(f"{trial.label}: {outcome.status}")
+            say(f"{label}: {outcome.status}")
 
     def show(self, left: Counter[str], running: Iterable[Trial]) -> None:
         begun = sum(
@@ -49,4 +50,4 @@ class Progress(Bar):
         pace = (time.monotonic() - self._started + 60) / (done + 60 * self._jobs)
         if total := self._done + left.total():
             figures = f"{self._done}/{total} trials, about {duration(work * pace)} left"
-            self.update(done / (done + work), figures)
+            self.update(done / (done + work) if work else 1.0, figures)

@@ -6,14 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ffn_lab.config import given, precedence, settings, yaml_text
+from ffn_lab.config import given, precedence, yaml_text
 from ffn_lab.config.given import PathLike
 from ffn_lab.config.kinds import kind_of
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
 from ffn_lab.records.folders import StudyFolder
 from ffn_lab.records.run import split_name
-from ffn_lab.records.study import Plan
 from ffn_lab.studies import definition, search
 from ffn_lab.studies.definition import Arm, Grid, Study
 from ffn_lab.system import plugins, startup
@@ -33,7 +32,9 @@ class Request:
     settings: Mapping[str, object] | None
     models: Sequence[str] | None
     config: PathLike | None
-    seeds: int | None
+    seeds: int | str | None
+    max_seeds: int | None
+    reuse: PathLike | None
     folds: int | None
     budget: str | None
     repeat: str | None
@@ -48,6 +49,10 @@ class Request:
     def __post_init__(self) -> None:
         if self.jobs is not None and not 1 <= self.jobs <= MAX_JOBS:
             raise InputError(f"--jobs={self.jobs} is refused: it should be from 1 to {MAX_JOBS}.")
+        if self.max_seeds is not None and str(self.seeds).lower() not in ("auto", "none"):
+            raise InputError(
+                "--max_seeds is the limit for --seeds=auto. Give that, or leave it out."
+            )
         if len(startup.place_in_job()[1]) > 1:
             raise InputError("A study runs on one machine. Unset TF_CONFIG.")
         if self.resume and self.dry_run:
@@ -62,13 +67,17 @@ class Request:
     def new_study(self) -> Study:
         if self.study is None:
             raise InputError("ablate needs a study: a YAML file, or a name such as activation.")
-        path, keys = definition.locate(self.study), self._study_keys()
+        path, keys = definition.locate(self.study), self.study_keys()
         is_flat = kind_of(self.given.get("data.dataset")) in ("table", "vectors")
         if path == COMPARE and is_flat and not self.models:
             keys["arms"] = {name: {"model": name} for name in _ON_TABLES}
-        study = definition.read(path, self.given, keys, self.offline)
-        _check_size(
-            [study.grid(arm) for arm in study.arms], study.seeds * (study.options.folds or 1)
+        return self.checked(definition.read(path, self.given, keys, self.offline))
+
+    def checked(self, study: Study) -> Study:
+        """The study, with the plug-ins' hashes in each arm."""
+        check_size(
+            [study.grid(arm) for arm in study.arms],
+            study.looks[-1].seeds * (study.options.folds or 1),
         )
         for name in plugins.changed(study.arms[0].config.plugins, self.plugins):
             warn(f"The plug-in {name} has changed since these settings were stored.")
@@ -77,39 +86,12 @@ class Request:
         arms = (replace(arm, config=arm.config.model_copy(update=hashes)) for arm in study.arms)
         return replace(study, arms=tuple(arms))
 
-    def resumed_plan(self, folder: StudyFolder) -> Plan:
-        """Only what was said again has to agree: the rest is taken from the folder."""
-        keys = {k: v for k, v in self._study_keys().items() if k not in ("seeds", "split")}
-        stored = definition.read(folder.definition, {}, {})
-        asked = definition.read(folder.definition, self.given, keys)
-        before, after = (settings.as_settings(one.arms[0].config) for one in (stored, asked))
-        conflicts = [key for key in self.given if after.get(key) != before.get(key)]
-        conflicts += [key for key in keys if asked.tree[key] != stored.tree.get(key)]
-        if self.study and (path := definition.locate(self.study)).stem != "compare":
-            again = definition.read(path, {}, {}).tree
-            conflicts += [key for key in ("arms", "grid") if again.get(key) != stored.tree.get(key)]
-        if conflicts:
-            raise InputError(
-                f"--resume goes on with the stored study, which differs in {', '.join(conflicts)}. "
-                "Give only --resume and --workdir, or start a new study."
-            )
-        plan = folder.plan()
-        if edited := plugins.changed(plan.arms[0].config.plugins, self.plugins):
-            raise InputError(
-                f"The plug-in {edited[0]} has changed since the study began. Restore it."
-            )
-        if self.seeds is not None and not plan.seeds <= self.seeds <= definition.MAX_SEEDS:
-            raise InputError(
-                f"The study has {plan.seeds} seeds, and none is ever dropped. "
-                f"--seeds can raise that, up to {definition.MAX_SEEDS}."
-            )
-        plan = plan.model_copy(update={"seeds": self.seeds or plan.seeds})
-        _check_size([(a.learning_rates, a.weight_decays) for a in plan.arms], plan.trials_an_arm)
-        return plan
-
-    def _study_keys(self) -> dict[str, object]:
+    def study_keys(self) -> dict[str, object]:
         """What the flags change in the study's file."""
         keys: dict[str, object] = {"seeds": self.seeds, "folds": self.folds, "budget": self.budget}
+        keys["max_seeds"] = self.max_seeds
+        if self.max_seeds is not None:
+            keys["seeds"] = "auto"
         keys["split"] = self.split and split_name(self.split)
         if self.repeat:
             key, _, values = self.repeat.partition("=")
@@ -143,7 +125,7 @@ def _text(value: object) -> str:
     return str(value) if is_plain else json.dumps(value)
 
 
-def _check_size(grids: Sequence[Grid], seeds: int) -> None:
+def check_size(grids: Sequence[Grid], seeds: int) -> None:
     trials = sum(seeds + search.most_trials(*grid) for grid in grids)
     if trials > MAX_TRIALS:
         raise InputError(

@@ -1,7 +1,9 @@
 """From a study's folder to its results: each arm's values, and the differences between arms."""
 
+import math
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -15,26 +17,40 @@ from ffn_lab.records.results import (
     Curves,
     Difference,
     Estimate,
+    Gap,
     Results,
+    TrialCounts,
     TrialResult,
 )
-from ffn_lab.records.run import MEASURES, BlockHealth, Metric, SplitName, Summary
-from ffn_lab.records.study import ArmPlan, Plan, Trial
-from ffn_lab.studies import stats
-from ffn_lab.studies.trials import ArmTrials, Outcomes, finished, status, trials_of
+from ffn_lab.records.run import MEASURES, BlockHealth, Metric, Outcome, SplitName, Summary
+from ffn_lab.records.study import Plan, Trial
+from ffn_lab.studies import looks, observed, resuming, stats
+from ffn_lab.studies.arms import ArmTrials
+from ffn_lab.studies.standing import Standing
+from ffn_lab.studies.stats import Reading, Readings
 
 _LAST_SHARE = 0.2  # An arm that gains more than the margin in this much of training is marked.
+_NO_EFFECT = "no effect"
 _Score = Metric | Literal["balanced_accuracy"]
 
 
 def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
     plan, outcomes = folder.plan(), folder.outcomes()
     split = split or plan.split
-    arms = [_arm(plan, arm, folder, outcomes, split) for arm in plan.arms]
-    statuses = {trial.status for arm in arms for trial in (*arm.search, *arm.trials)}
+    seen = {
+        name: observed.of(folder.trial(name), own, plan.metric) for name, own in outcomes.items()
+    }
+    standing = Standing(plan, seen, split)
+    arms = [_Arm(standing, own, folder, outcomes, split).result() for own in standing.arms]
+    ended = [name for name, own in outcomes.items() if own.status in ("finished", "diverged")]
+    stamps = [folder.trial(name).stamp() for name in ended]
+    origins = [stamp.reused_from for stamp in stamps if stamp and stamp.reused_from]
     shared, differing = _settings(plan, arms)
+    last = max(plan.looks, key=lambda look: look.seeds)
+    seeds = max(plan.least_seeds, *(len(arm.trials) // (plan.folds or 1) for arm in arms))
+    asked = ["--seeds=auto", f"--max_seeds={last.seeds}"] if last.is_auto else [f"--seeds={seeds}"]
     return Results(
-        status="finished" if statuses <= {"finished", "diverged"} else "incomplete",
+        status="finished" if resuming.is_complete(plan, seen) else "incomplete",
         study=plan.name,
         question=plan.question,
         workdir=str(folder.path),
@@ -45,81 +61,115 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         budget=Budget(kind=plan.budget[0], amount=plan.budget[1]) if plan.budget else None,
         data_cautions=plan.data_cautions,
         folds=plan.folds,
-        seeds=plan.seeds,
-        seeds_added_later=plan.seeds - plan.first_seeds,
-        command=shlex.join([*plan.command, f"--seeds={plan.seeds}"]),
+        seeds=seeds,
+        seeds_added_later=seeds - plan.looks[0].seeds,
+        max_seeds=last.seeds if last.is_auto else None,
+        trials=TrialCounts(run=len(ended) - len(origins), reused=len(origins)),
+        reused_from=sorted(set(origins)),
+        builds=len({stamp and stamp.build for stamp in stamps}),
+        is_format_1=plan.is_format_1,
+        command=shlex.join([*plan.command, *asked]),
         shared_settings=shared,
         differing_settings=differing,
         arms=arms,
-        differences=[_difference(plan, arms[i], arms[j]) for i, j in plan.contrasts],
+        differences=[
+            Difference(
+                arm=arms[i].name,
+                baseline=arms[j].name,
+                **dict(_advised(standing, gap, (i, j), split)),
+            )
+            for (i, j), gap in zip(plan.contrasts, standing.gaps, strict=True)
+        ],
     )
 
 
-def _arm(
-    plan: Plan, arm: ArmPlan, folder: StudyFolder, outcomes: Outcomes, split: SplitName
-) -> ArmResult:
-    trials = trials_of(plan, arm, outcomes)
-    balanced = _estimate(plan, trials, outcomes, split, "balanced_accuracy")
-    summaries = {t.name: summary for t in trials.seeds if (summary := finished(t, outcomes))}
-    folders = [folder.trial(name) for name in summaries]
-    rate, decay = trials.search.best or (None, None)
-    curves = {name: _curves(folders, name, plan.metric) for name in ("train", "validation")}
-    sizes = [scores.examples for s in summaries.values() if (scores := s.scores(split))]
-    return ArmResult(
-        name=arm.name,
-        folder=arm.folder,
-        factors=arm.factors,
-        params=arm.params,
-        params_by_part=arm.params_by_part,
-        flops_per_example=arm.flops_per_example,
-        learning_rate=rate,
-        weight_decay=decay,
-        **dict(_estimate(plan, trials, outcomes, split, plan.metric)),
-        balanced_accuracy=None if balanced.mean is None else balanced,
-        examples=sizes[0] if sizes else None,
-        training_seconds=_mean(summary.training_seconds for summary in summaries.values()),
-        latency_ms=_mean(summary.latency_ms for summary in summaries.values()),
-        still_improving=_still_improving(plan, curves[plan.tuning_split]),
-        rate_at_edge=trials.search.at_edge,
-        trials=[_trial(trial, outcomes, split, plan.metric) for trial in trials.seeds],
-        search=[_trial(t, outcomes, plan.tuning_split, plan.metric) for t in trials.searched],
-        curves=curves,
-        profile=_profile(folders),
-    )
+@dataclass(frozen=True)
+class _Arm:
+    standing: Standing
+    own: ArmTrials
+    folder: StudyFolder
+    outcomes: Mapping[str, Outcome]
+    split: SplitName
 
+    def result(self) -> ArmResult:
+        plan, arm, seeds = self.standing.plan, self.own.arm, self._trials("seed")
+        summaries = {t.name: summary for t in seeds if (summary := self._finished(t))}
+        folders = [self.folder.trial(name) for name in summaries]
+        rate, decay = self.own.search.best or (None, None)
+        curves = {name: _curves(folders, name, plan.metric) for name in ("train", "validation")}
+        sizes = [scores.examples for s in summaries.values() if (scores := s.scores(self.split))]
+        times = [summary.training_seconds for summary in summaries.values()]
+        latencies = [summary.latency_ms or 0.0 for summary in summaries.values()]
+        readings = self.own.readings(len(seeds) // (plan.folds or 1), self.split) or ()
+        balanced = self._estimate("balanced_accuracy", ())
+        return ArmResult(
+            name=arm.name,
+            folder=arm.folder,
+            factors=arm.factors,
+            params=arm.params,
+            params_by_part=arm.params_by_part,
+            flops_per_example=arm.flops_per_example,
+            learning_rate=rate,
+            weight_decay=decay,
+            **dict(self._estimate(plan.metric, readings)),
+            balanced_accuracy=None if balanced.mean is None else balanced,
+            examples=sizes[0] if sizes else None,
+            training_seconds=_mean(times),
+            latency_ms=_mean(latencies),
+            training_seconds_range=(min(times), max(times)) if times else None,
+            latency_ms_range=(min(latencies), max(latencies)) if latencies else None,
+            collapsed=len(stats.collapsed(readings, self.standing.rule(looks.ALPHA))),
+            still_improving=_still_improving(plan, curves[plan.tuning_split]),
+            rate_at_edge=self.own.search.at_edge,
+            trials=[self._trial(trial, self.split) for trial in seeds],
+            search=[self._trial(trial, plan.tuning_split) for trial in self._trials("search")],
+            rivals=[self._trial(trial, self.split) for trial in self._trials("rival")],
+            curves=curves,
+            profile=_profile(folders),
+        )
 
-def _value(trial: Trial, outcomes: Outcomes, split: SplitName, score: _Score) -> float | None:
-    summary = finished(trial, outcomes)
-    scores = summary.scores(split) if summary else None
-    return scores.value(score) if scores else None
+    def _trials(self, job: str) -> list[Trial]:
+        trials = [trial for trial in self.own.trials.values() if trial.job == job]
+        return sorted(trials, key=lambda t: (t.learning_rate, t.weight_decay, t.fold or 0))
 
+    def _finished(self, trial: Trial) -> Summary | None:
+        summary = self.outcomes.get(trial.name)
+        return summary if summary and summary.status == "finished" else None
 
-def _estimate(
-    plan: Plan, trials: ArmTrials, outcomes: Outcomes, split: SplitName, score: _Score
-) -> Estimate:
-    """One value a seed or, with folds, each fold's mean over its seeds."""
-    values = [_value(trial, outcomes, split, score) for trial in trials.seeds]
-    values = values or [None] * plan.trials_an_arm
-    if plan.folds:
-        values = [_mean(values[at : at + plan.seeds]) for at in range(0, len(values), plan.seeds)]
-    whole = [value for value in values if value is not None] if None not in values else []
-    interval = stats.interval(whole, len(plan.contrasts), are_folds=bool(plan.folds))
-    return Estimate(values=values, mean=_mean(whole), interval=interval)
+    def _value(self, trial: Trial, split: SplitName, score: _Score) -> float | None:
+        summary = self._finished(trial)
+        scores = summary.scores(split) if summary else None
+        return scores.value(score) if scores else None
 
+    def _estimate(self, score: _Score, readings: Readings) -> Estimate:
+        """One value a seed or, with folds, each fold's mean over its seeds."""
+        plan = self.standing.plan
+        values = [self._value(trial, self.split, score) for trial in self._trials("seed")]
+        values = values or [None] * plan.trials_an_arm
+        if plan.folds:
+            each = len(values) // plan.folds
+            values = [_mean(values[at : at + each]) for at in range(0, len(values), each)]
+        interval = None
+        if None not in values:
+            whole = tuple(filter(None, readings)) or tuple(
+                Reading(value or 0.0) for value in values
+            )
+            interval = stats.interval(whole, looks.ALPHA, bool(plan.folds))
+        return Estimate(values=values, mean=_mean(values), interval=interval)
 
-def _trial(trial: Trial, outcomes: Outcomes, split: SplitName, metric: Metric) -> TrialResult:
-    outcome = outcomes.get(trial.name)
-    diagnosis = outcome.diagnosis if isinstance(outcome, Summary) else None
-    return TrialResult(
-        folder=f"trials/{trial.name}",
-        seed=trial.seed,
-        fold=trial.fold,
-        learning_rate=trial.learning_rate,
-        weight_decay=trial.weight_decay,
-        status=status(trial, outcomes),
-        message=(outcome.message if outcome else None) or diagnosis,
-        value=_value(trial, outcomes, split, metric),
-    )
+    def _trial(self, trial: Trial, split: SplitName) -> TrialResult:
+        outcome = self.outcomes.get(trial.name)
+        diagnosis = outcome.diagnosis if isinstance(outcome, Summary) else None
+        return TrialResult(
+            folder=f"trials/{trial.name}",
+            seed=trial.seed,
+            fold=trial.fold,
+            learning_rate=trial.learning_rate,
+            weight_decay=trial.weight_decay,
+            status=outcome.status if outcome else "missing",
+            message=(outcome.message if outcome else None) or diagnosis,
+            value=self._value(trial, split, self.standing.plan.metric),
+        )
 
 
 def _curves(folders: list[RunFolder], split: str, metric: Metric) -> Curves:
@@ -153,17 +203,19 @@ def _still_improving(plan: Plan, curves: Curves) -> bool:
     return bool(merit[-1] - merit[: cut + 1].max() > plan.margin)
 
 
-def _difference(plan: Plan, arm: ArmResult, baseline: ArmResult) -> Difference:
-    gap = stats.paired_difference(
-        arm.values,
-        baseline.values,
-        margin=plan.margin,
-        contrasts=len(plan.contrasts),
-        higher_is_better=plan.metric == "accuracy",
-        resolution=1 / arm.examples if plan.metric == "accuracy" and arm.examples else 0.0,
-        are_folds=bool(plan.folds),
+def _advised(standing: Standing, gap: Gap, pair: tuple[int, int], split: SplitName) -> Gap:
+    """With the seeds that a further look would need, where the seeds are the limit."""
+    if gap.limit != "seeds" or not (seeds := gap.seeds):
+        return gap
+    plan, sought = standing.plan, max(abs(gap.mean or 0), standing.plan.margin)
+    ours, theirs = (
+        tuple(filter(None, standing.arms[i].readings(seeds, split) or ())) for i in pair
     )
-    return Difference(arm=arm.name, baseline=baseline.name, **dict(gap))
+    spread = stats.paired(ours, theirs, are_folds=False)
+    alpha = standing.rule((1 - looks.KEPT_BACK) * looks.unspent(plan.looks)).alpha
+    deviation = math.sqrt(spread.seeds * seeds)
+    needed = stats.seeds_needed(sought, deviation, alpha, seeds + 1, spread.rows)
+    return gap.model_copy(update={"sought": sought, "seeds_needed": needed})
 
 
 def _settings(
@@ -172,12 +224,18 @@ def _settings(
     """The settings that all arms share, and each arm's value of every other."""
     each = [
         settings.as_json(settings.as_settings(planned.config))
+        | dict.fromkeys(planned.ignored, _NO_EFFECT)
         | {"train.learning_rate": arm.learning_rate, "train.weight_decay": arm.weight_decay}
         for planned, arm in zip(plan.arms, arms, strict=True)
     ]
     columns = {key: [own.get(key) for own in each] for own in each for key in own}
     differing = {k: values for k, values in columns.items() if values.count(values[0]) < len(each)}
-    return {key: values[0] for key, values in columns.items() if key not in differing}, differing
+    shared = {
+        k: values[0]
+        for k, values in columns.items()
+        if k not in differing and values[0] != _NO_EFFECT
+    }
+    return shared, differing
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -5,20 +5,24 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-MAX_WIDENINGS = 3  # For each of the two settings.
+MAX_WIDENINGS = 3  # For each of the two settings, and twice as many while no trial learns.
+MAX_REFINEMENTS = 2
 SEED_OFFSET = 1000  # The search has a seed that no reported trial has.
+_FINEST_RATIO = 1.2
 
 Point = tuple[float, float]  # Learning rate, weight decay.
 
 
 @dataclass(frozen=True)
 class Score:
-    merit: tuple[float, ...] | None  # Higher is better. None for a trial that diverged or failed.
+    merit: (
+        tuple[float, ...] | None
+    )  # Higher is better; the metric comes first. None if it diverged.
     learned: bool = False  # Clearly better than guessing.
 
 
 @dataclass(frozen=True)
-class Standing:
+class Search:
     points: list[Point]  # All that the search has asked for so far.
     missing: list[Point]
     best: Point | None = None  # Once nothing is missing.
@@ -26,37 +30,99 @@ class Standing:
 
 
 def most_trials(rates: Sequence[float], decays: Sequence[float]) -> int:
+    """For a grid that is widened as far as it usually can be."""
     sizes = [len(axis) + MAX_WIDENINGS * (len(axis) > 1) for axis in (rates, decays)]
     return 0 if sizes == [1, 1] else sizes[0] * sizes[1]
 
 
 def search(
-    rates: Sequence[float], decays: Sequence[float], score: Callable[[Point], Score | None]
-) -> Standing:
-    """Where the search stands, given the trials that `score` knows of. It keeps no state."""
+    rates: Sequence[float],
+    decays: Sequence[float],
+    score: Callable[[Point], Score | None],
+    margin: float | None,
+) -> Search:
+    """Where the search stands, given the trials that `score` knows of. It keeps no state.
+
+    With no margin it is the search of format 1, which only widens.
+    """
     grid = [sorted(set(rates)), sorted(set(decays))]
     if not most_trials(*grid):
-        return Standing([], [], (rates[0], decays[0]))
-    limits = [len(axis) + MAX_WIDENINGS for axis in grid]
+        return Search([], [], (rates[0], decays[0]))
+    sizes, refined = [len(axis) for axis in grid], list[Point]()
     while True:
-        points: list[Point] = list(itertools.product(grid[0], grid[1]))
+        points: list[Point] = sorted([*itertools.product(grid[0], grid[1]), *refined])
         scores = {point: found for point in points if (found := score(point))}
         if missing := [point for point in points if point not in scores]:
-            return Standing(points, missing)
+            return Search(points, missing)
         best = max(points, key=lambda point: scores[point].merit or ())
-        # The best of several failures says nothing. Too high a rate is their likeliest cause.
-        aim = best if scores[best].learned else (grid[0][0], best[1])
-        edges = [
-            i for i, axis in enumerate(grid) if len(axis) > 1 and aim[i] in (axis[0], axis[-1])
-        ]
-        open_edges = [i for i in edges if len(grid[i]) < limits[i]]
-        if not open_edges:
-            return Standing(points, [], best, at_edge=bool(edges))
-        for i in open_edges:
-            axis = grid[i]
-            ratio = (axis[-1] / axis[0]) ** (1 / (len(axis) - 1))
-            beyond = axis[0] / ratio if aim[i] == axis[0] else axis[-1] * ratio
-            grid[i] = sorted([*axis, _tidy(beyond, ratio)])
+        edges = _edges(grid, best, scores, margin)
+        is_weak = margin is not None and not scores[best].learned
+        room = [size + MAX_WIDENINGS * (1 + is_weak) for size in sizes]
+        if open_edges := [(i, end) for i, end in edges if len(grid[i]) < room[i]]:
+            for i, end in open_edges:
+                axis = grid[i]
+                ratio = (axis[-1] / axis[0]) ** (1 / (len(axis) - 1))
+                grid[i] = sorted([*axis, _tidy(axis[end] * (ratio if end else 1 / ratio), ratio)])
+        elif (
+            margin is not None
+            and len(refined) < MAX_REFINEMENTS
+            and (rate := _between(best, scores, margin))
+        ):
+            refined.append((rate, best[1]))
+        else:
+            return Search(points, [], best, at_edge=bool(edges))
+
+
+def _edges(
+    grid: list[list[float]], best: Point, scores: dict[Point, Score], margin: float | None
+) -> list[tuple[int, int]]:
+    """(axis, end) for each end of the grid that a better value may lie beyond."""
+    aims = [best]
+    if not scores[best].learned:
+        # The best of several failures says little. Too high a learning rate is the likeliest cause,
+        # but the data's signal may also be weak, so the top goes on while it does no harm.
+        aims = [(grid[0][0], best[1])]
+        top, merit = scores[grid[0][-1], best[1]].merit, scores[best].merit
+        if margin is not None and top and merit and top[0] >= merit[0] - margin:
+            aims.append((grid[0][-1], best[1]))
+    elif margin is not None and best[0] in grid[0][1:2]:
+        # One step too low would only learn less. If it learns nothing, training is unstable here,
+        # and the best was a lucky escape.
+        lowest = grid[0][0], best[1]
+        aims += [lowest] * (not scores[lowest].learned)
+    return sorted(
+        {
+            (i, end)
+            for aim in aims
+            for i, axis in enumerate(grid)
+            for end in (0, -1)
+            if len(axis) > 1 and aim[i] == axis[end]
+        }
+    )
+
+
+def _between(best: Point, scores: dict[Point, Score], margin: float) -> float | None:
+    """A learning rate beside the best, if its neighbours show more than the margin left to gain."""
+    line = [point for point in scores if point[1] == best[1]]
+    at = line.index(best)
+    if not 0 < at < len(line) - 1:
+        return None
+    low, peak, high = (scores[point].merit for point in line[at - 1 : at + 2])
+    if not (low and peak):
+        return None
+    left, right = math.log(best[0] / line[at - 1][0]), math.log(line[at + 1][0] / best[0])
+    rise = (peak[0] - low[0]) / left
+    if high is None:  # A cliff. The climb may go on for part of the way.
+        shift, gain = right / 2, rise * right / 2
+    else:  # The top of the parabola through the three, in the logarithm of the learning rate.
+        bend = (rise + (peak[0] - high[0]) / right) / (left + right)
+        shift = (rise - bend * left) / (2 * bend) if bend else 0.0
+        gain = bend * shift**2
+    rate = float(f"{best[0] * math.exp(shift):.2g}")
+    is_new = (
+        gain > margin and abs(shift) > math.log(_FINEST_RATIO) and (rate, best[1]) not in scores
+    )
+    return rate if is_new else None
 
 
 def _tidy(value: float, ratio: float) -> float:

@@ -29,10 +29,21 @@ def changed(recorded: dict[str, str], paths: Sequence[str | Path]) -> list[str]:
     return [name for name, digest in recorded.items() if digest not in given.values()]
 
 
+def module_name(digest: str) -> str:
+    return f"ffn_lab_plugin_{digest[:12]}"
+
+
+def check_loaded(recorded: dict[str, str]) -> None:
+    """A worker that starts late reads the files again, and they may have been edited by then."""
+    for name, digest in recorded.items():
+        if module_name(digest) not in sys.modules:
+            raise InputError(f"The plug-in {name} has changed since the study began. Undo that.")
+
+
 def load(paths: Sequence[str | Path]) -> None:
     for path in paths:
         source = _source(path)
-        name = f"ffn_lab_plugin_{hashlib.sha256(source).hexdigest()[:12]}"
+        name = module_name(hashlib.sha256(source).hexdigest())
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
         try:

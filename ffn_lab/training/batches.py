@@ -130,7 +130,7 @@ def training_batches(
 
 
 def evaluation_batches(split: Split, layout: Layout) -> Iterator[tuple[np.ndarray, ...]]:
-    """(inputs, labels, weights) with axes (replica, row), holding each example once."""
+    """(inputs, labels, places in the split, whether each is real), with axes (replica, row)."""
     starts = range(0, len(split), layout.examples)
 
     def chosen(start: int) -> np.ndarray:
@@ -140,7 +140,7 @@ def evaluation_batches(split: Split, layout: Layout) -> Iterator[tuple[np.ndarra
     for start, x in zip(starts, split.inputs(chosen(s).ravel() for s in starts), strict=True):
         where = chosen(start)
         weights = layout.weights(1, min(layout.examples, len(split) - start))[:, 0, 0]
-        yield x.reshape(where.shape + x.shape[1:]), split.labels[where], weights
+        yield x.reshape(where.shape + x.shape[1:]), split.labels[where], where, weights > 0
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ class Position:
     unlogged: list[list[float]] = field(default_factory=list)  # Loss, accuracy, norm a step.
     best_step: int = 0
     best: Scores | None = None  # The validation scores at `best_step`.
+    merits: dict[str, list[float]] = field(default_factory=dict)  # See `Selection`.
     seconds: float = 0.0
     training_seconds: float = 0.0
     log_sizes: dict[str, int] = field(default_factory=dict)
@@ -35,6 +36,7 @@ class Checkpoint:
     weights: list[np.ndarray]
     best_weights: list[np.ndarray]
     optimizer: dict[str, np.ndarray]
+    kept: dict[int, list[np.ndarray]] = field(default_factory=dict)  # At the steps of `merits`.
 
 
 def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
@@ -43,6 +45,8 @@ def save(folder: Path, checkpoint: Checkpoint, keep: int) -> None:
     arrays |= {f"weights/{i}": array for i, array in enumerate(checkpoint.weights)}
     arrays |= {f"best/{i}": array for i, array in enumerate(checkpoint.best_weights)}
     arrays |= {f"optimizer/{name}": array for name, array in checkpoint.optimizer.items()}
+    for step, weights in checkpoint.kept.items():
+        arrays |= {f"kept/{step}/{i}": array for i, array in enumerate(weights)}
     path = folder / f"step_{checkpoint.position.step:09d}.npz"
     with files.replacing(path) as partial:
         np.savez(partial, **arrays)
@@ -83,4 +87,6 @@ def load(path: Path) -> Checkpoint:
             return {n.removeprefix(prefix): archive[n] for n in archive if n.startswith(prefix)}
 
         weights, best = (list(group(prefix).values()) for prefix in ("weights/", "best/"))
-        return Checkpoint(Position(**header), weights, best, group("optimizer/"))
+        position = Position(**header)
+        kept = {int(step): list(group(f"kept/{step}/").values()) for step in position.merits}
+        return Checkpoint(position, weights, best, group("optimizer/"), kept)

@@ -35,7 +35,10 @@ def timing(train: TrainConfig, cost: Cost, data: Dataset, speed: float) -> Timin
     ]
     step += optimizers.NEWTON_SCHULZ_STEPS * sum(4 * m * m * n + 2 * m**3 for m, n in sides)
     evaluations = math.ceil(steps / (train.evaluate_every or steps))
-    scored = (evaluations + 1) * len(data.validation) + len(data.test)
+    watched = (
+        len(data.validation) if train.evaluation == "full" else min(len(data.validation), 1000)
+    )
+    scored = evaluations * watched + len(data.validation) + len(data.test)
     seconds = (steps * step + scored * example) / (_EFFICIENCY * speed)
     calls = steps + scored / train.batch_size
     seconds += calls * (_SECONDS_A_STEP + _SECONDS_A_LAYER_STEP * layers)

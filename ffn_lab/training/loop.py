@@ -22,7 +22,8 @@ from ffn_lab.training import batches, checkpoints
 from ffn_lab.training.checkpoints import Checkpoint, Position
 from ffn_lab.training.logs import Logs
 from ffn_lab.training.monitor import Monitor, probe_steps
-from ffn_lab.training.scores import rmse
+from ffn_lab.training.scores import from_rows, rmse
+from ffn_lab.training.selection import Selection
 from ffn_lab.training.signals import StopRequest
 from ffn_lab.training.trainer import StepLog, Trainer
 
@@ -71,6 +72,7 @@ class Loop:
     monitor: Monitor | None  # The chief's, when probes are on.
     position: Position = field(default_factory=Position)
     best_weights: list[np.ndarray] = field(default_factory=list)
+    kept: dict[int, list[np.ndarray]] = field(default_factory=dict)
     on_progress: Callable[[int], None] | None = None
 
     def __post_init__(self) -> None:
@@ -81,7 +83,10 @@ class Loop:
             train.log_every,
             train.evaluate_every,
         )
-        self._logs = Logs(self.folder) if self.trainer.cluster.is_chief else None
+        self._metric = self.data.spec.metric if train.select_by == "auto" else train.select_by
+        self.selection = None if train.evaluation == "full" else Selection(self.data, self._metric)
+        has_board = train.evaluation != "search"
+        self._logs = Logs(self.folder, has_board) if self.trainer.cluster.is_chief else None
         self._saved_at = self._clock = time.monotonic()
 
     @property
@@ -123,8 +128,7 @@ class Loop:
                     self._save()
                 if signalled and position.step < self._steps:
                     raise InterruptError(
-                        f"Stopped at step {position.step:,} of {self._steps:,}, and saved. "
-                        f"Go on with {self.folder.resume_flags}",
+                        f"Stopped at step {position.step:,} of {self._steps:,}, and saved.",
                         stop.signal_number or signal.SIGTERM,
                     )
 
@@ -184,23 +188,30 @@ class Loop:
 
     def _validate(self) -> None:
         position = self.position
-        scores = self.trainer.evaluate(self.data.validation)
+        split = self.selection.sample if self.selection else self.data.validation
+        rows = self.trainer.score_rows(split)
+        scores = from_rows(rows, split, self.data.spec)
         if not math.isfinite(scores.loss):
             raise self._diverged("the validation loss is not finite")
         if self._logs:
             self._logs.metrics(MetricsLine(step=position.step, split="validation", **dict(scores)))
-        metric = self.data.spec.metric
-        if position.best is None or scores.merit(metric) > position.best.merit(metric):
+        if position.best is None or scores.merit(self._metric) > position.best.merit(self._metric):
             position.best, position.best_step = scores, position.step
             self.best_weights = self.trainer.state.weights()
+        if self.selection:
+            position.merits = self.selection.noted(position.merits, position.step, rows)
+            self.kept[position.step] = self.trainer.state.weights()
+            self.kept = {int(step): self.kept[int(step)] for step in position.merits}
 
     def _save(self) -> None:
-        if self.trainer.cluster.is_chief:
+        # Nobody reads the weights of a search's trial once it has ended.
+        is_spared = self.config.train.evaluation == "search" and self.position.step == self._steps
+        if self.trainer.cluster.is_chief and not is_spared:
             state = self.trainer.state
             self.tick()
             self.position.log_sizes = self.folder.log_sizes()
             checkpoint = Checkpoint(
-                self.position, state.weights(), self.best_weights, state.optimizer()
+                self.position, state.weights(), self.best_weights, state.optimizer(), self.kept
             )
             checkpoints.save(
                 self.folder.checkpoints, checkpoint, self.config.train.keep_checkpoints

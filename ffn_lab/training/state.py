@@ -40,6 +40,11 @@ class State:
         with cluster.strategy.scope():
             self.variables: Values = tf.nest.map_structure(_variable, self._first_values(core))
 
+    @property
+    def size(self) -> int:
+        """The values that one replica holds."""
+        return sum(variable.shape.num_elements() for variable in tf.nest.flatten(self.variables))
+
     def reset(self, core: keras.Model) -> None:
         """Start again, from the weights of a newly built model."""
         self._assign(self.variables, self._first_values(core))

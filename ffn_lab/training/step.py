@@ -27,7 +27,6 @@ class Step:
         self._stacks = stacks
         self._train = config.train
         self._classes = len(spec.classes)
-        self._counts_by_class = spec.unbalanced
         self._preprocess = whole.preprocessor(config, spec)
         self._preprocess.build((None, *spec.input_shape))
         self._augmentation = Augmentation.of(config.data)
@@ -112,27 +111,17 @@ class Step:
         buffers: Tensors,
         x: tf.Tensor,
         labels: tf.Tensor,
-        weights: tf.Tensor,
     ) -> tf.Tensor:
-        """Sums of [loss, correct labels, labels] over some rows: one column, or one a class if the
-        classes are unbalanced. A negative class is padding."""
+        """(3, rows): each row's summed loss, correct labels and labels. Padding is negative."""
         logits, _, _ = self._forward(self._stacks.unpack(stacked), buffers, self._preprocess(x))
         if not self._classes:
-            sums = [weights * self._losses(logits, labels[:, None]), 0 * weights, weights]
-            return tf.reduce_sum(sums, 1, keepdims=True)
-        labels, logits = tf.reshape(labels, [-1]), tf.reshape(logits, (-1, self._classes))
-        weights = tf.repeat(weights, labels.shape[0] // weights.shape[0]) * tf.cast(
-            labels >= 0, tf.float32
-        )
-        labels = tf.maximum(labels, 0)
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+            losses = self._losses(logits, labels[:, None])
+            return tf.stack([losses, tf.zeros_like(losses), tf.ones_like(losses)])
+        rows, labels = labels.shape[0], tf.reshape(labels, [-1])
+        logits, is_real = tf.reshape(logits, (-1, self._classes)), labels >= 0
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(labels, 0), logits)
         columns = tf.stack([losses, _correct(logits, labels), tf.ones_like(losses)])
-        if self._counts_by_class:
-            sums = tf.math.unsorted_segment_sum(
-                tf.transpose(columns * weights), labels, self._classes
-            )
-            return tf.transpose(sums)
-        return tf.reduce_sum(columns * weights, 1, keepdims=True)
+        return tf.reduce_sum(tf.reshape(tf.where(is_real, columns, 0.0), (3, rows, -1)), 2)
 
     def _forward(
         self, weights: Tensors, buffers: Tensors, x: tf.Tensor, seed: tf.Tensor | None = None

@@ -52,11 +52,15 @@ class Trainer:
         return StepLog(*self._traced(batch, rates, np.float32(decay), np.float32(signal)).numpy().T)
 
     def evaluate(self, split: Split) -> Scores:
-        """The split's scores. The loss has no smoothing and no penalties."""
-        layout = batches.Layout(self._batch_size, self.cluster)
+        return scores.from_rows(self.score_rows(split), split, self._spec)
+
+    def score_rows(self, split: Split) -> np.ndarray:
+        """(3, examples): loss, correct labels and labels. The loss has no smoothing or penalty."""
+        layout, rows = batches.Layout(self._batch_size, self.cluster), np.zeros((3, len(split)))
         with batches.ahead(batches.evaluation_batches(split, layout)) as feed:
-            sums = sum(self._score(*batch).numpy().astype(np.float64) for batch in feed)
-        return scores.from_sums(self.cluster.total(np.asarray(sums)), self._spec)
+            for x, labels, places, is_real in feed:
+                rows[:, places[is_real]] = self._score(x, labels).numpy()[:, is_real]
+        return self.cluster.total(rows)
 
     def _steps(
         self, batch: Batch, rates: tf.Tensor, decay: tf.Tensor, signal: tf.Tensor
@@ -123,5 +127,5 @@ class Trainer:
             return self._step.score(weights, buffers, *rows)
 
         strategy = self.cluster.strategy
-        totals = strategy.run(score, self.cluster.distribute(arrays))
-        return tf.add_n(strategy.experimental_local_results(totals))
+        rows = strategy.run(score, self.cluster.distribute(arrays))
+        return tf.stack(strategy.experimental_local_results(rows), 1)

@@ -16,7 +16,7 @@ from ffn_lab.records.folders import Folder, RunFolder
 from ffn_lab.records.inspection import Inspection
 from ffn_lab.records.run import Summary, split_name
 from ffn_lab.report import tables
-from ffn_lab.system import startup
+from ffn_lab.system import resuming, startup
 from ffn_lab.system.console import say
 
 Changes = Mapping[str, object] | None
@@ -52,7 +52,8 @@ def train(
     startup.load_tensorflow(plugins)
     from ffn_lab.workflows.train import train
 
-    return train(config, folder, resume=resume, offline=offline, profile=profile)
+    with resuming.advised(folder.path, plugins):
+        return train(config, folder, resume=resume, offline=offline, profile=profile)
 
 
 def evaluate(

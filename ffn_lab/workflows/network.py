@@ -15,13 +15,13 @@ import psutil
 from ffn_lab.config import Config, settings
 from ffn_lab.config.given import FREE_ON_RESUME
 from ffn_lab.data import splits
-from ffn_lab.data.rows import Dataset
+from ffn_lab.data.rows import Dataset, Split
 from ffn_lab.errors import DivergedError, InputError, InterruptError
 from ffn_lab.models import builder, cost, whole
 from ffn_lab.models.cost import Cost
 from ffn_lab.records import files
 from ffn_lab.records.folders import RunFolder
-from ffn_lab.records.run import Scores, Size, Summary
+from ffn_lab.records.run import Scores, Size, SplitName, Summary
 from ffn_lab.records.study import Timing
 from ffn_lab.system.console import say
 from ffn_lab.training import checkpoints, estimate, scores, signals, state
@@ -51,6 +51,10 @@ class Network:
 
     def size(self) -> Size:
         return self.cost.size()
+
+    def ignored(self) -> list[str]:
+        unread = {"activation"} & self.config.model.unused
+        return [f"model.{key}" for key in (*unread, *self.cost.unreached)]
 
     def introduction(self) -> str:
         train = self.config.train
@@ -123,6 +127,7 @@ def _restore(loop: Loop) -> None:
         loop.trainer.state.set_weights(checkpoint.weights)
         loop.trainer.state.set_optimizer(checkpoint.optimizer)
         loop.position, loop.best_weights = checkpoint.position, checkpoint.best_weights
+        loop.kept = checkpoint.kept
     say(f"Resuming at step {loop.position.step:,}.")
 
 
@@ -151,16 +156,26 @@ def _check_agreement(loop: Loop) -> None:
 def _finish(loop: Loop, core: keras.Model, setup_seconds: float) -> Summary:
     """Score and save the weights that were best on validation."""
     trainer, data = loop.trainer, loop.data
-    fit = trainer.evaluate(splits.sample_of_labels(data.train, scores.TRAINING_EXAMPLES))
-    trainer.state.set_weights(loop.best_weights)
-    test = trainer.evaluate(data.test)
+    scored: dict[SplitName, Split] = {
+        "train": splits.sample_of_labels(data.train, scores.TRAINING_EXAMPLES),
+        "validation": data.validation,
+    }
+    rows = {"train": trainer.score_rows(scored["train"]), "validation": _choose(loop)}
+    latency_ms = None
+    if loop.config.train.evaluation != "search":
+        trainer.state.set_weights(loop.best_weights)
+        scored["test"], rows["test"] = data.test, trainer.score_rows(data.test)
+        if trainer.cluster.is_chief:
+            state.load_weights(core, loop.best_weights)
+            model = whole.model(core, loop.config, data.spec)
+            with files.replacing(loop.folder.model) as partial:
+                model.save(partial)
+        batch = splits.sample(data.validation, loop.config.train.batch_size)
+        latency_ms = 1000 * min(timeit.repeat(lambda: trainer.evaluate(batch), number=1, repeat=5))
     if trainer.cluster.is_chief:
-        state.load_weights(core, loop.best_weights)
-        model = whole.model(core, loop.config, data.spec)
-        with files.replacing(loop.folder.model) as partial:
-            model.save(partial)
-    batch = splits.sample(data.validation, loop.config.train.batch_size)
-    latency = min(timeit.repeat(lambda: trainer.evaluate(batch), number=1, repeat=5))
+        loop.folder.write_parts({n: scores.in_parts(rows[n], s, data) for n, s in scored.items()})
+    found = {name: scores.from_rows(rows[name], split, data.spec) for name, split in scored.items()}
+    loop.position.best, fit = found["validation"], found["train"]
     diagnosis = None
     if not fit.loss < data.learned_loss:
         seen = loop.monitor and loop.monitor.diagnosis()
@@ -170,11 +185,26 @@ def _finish(loop: Loop, core: keras.Model, setup_seconds: float) -> Summary:
         loop,
         "finished",
         train=fit,
-        test=test,
-        latency_ms=1000 * latency,
+        test=found.get("test"),
+        latency_ms=latency_ms,
         setup_seconds=setup_seconds,
         diagnosis=diagnosis,
     )
+
+
+def _choose(loop: Loop) -> np.ndarray:
+    """Settle the best weights, and score each validation row."""
+    trainer, validation = loop.trainer, loop.data.validation
+    if loop.selection is None:
+        trainer.state.set_weights(loop.best_weights)
+        return trainer.score_rows(validation)
+    best, of_even, of_odd = loop.selection.choices(loop.position.merits)
+    loop.position.best_step, loop.best_weights = best, loop.kept[best]
+    steps, rows = np.where(loop.selection.is_odd, of_even, of_odd), np.zeros((3, len(validation)))
+    for step in np.unique(steps).tolist():
+        trainer.state.set_weights(loop.kept[step])
+        rows[:, steps == step] = trainer.score_rows(validation.subset(steps == step))
+    return rows
 
 
 def _conclude(

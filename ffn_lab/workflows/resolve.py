@@ -15,6 +15,10 @@ EVALUATIONS = 10
 def with_data(config: Config, data: Dataset, dataset_name: str) -> Config:
     """The settings with everything that was left open filled in."""
     train = config.train
+    if train.select_by not in ("auto", "loss", data.spec.metric) and (
+        train.select_by == "rmse" or not data.spec.classes
+    ):
+        raise InputError(f"This data has no {train.select_by}. Use {data.spec.metric} or loss.")
     by_epochs = math.ceil(train.epochs * data.epoch / train.examples_per_step)
     steps = train.steps or max(by_epochs, train.min_steps)
     filled: settings.Settings = {

@@ -15,22 +15,25 @@ _NOT_COMPILED = (
     *("train.schedule", "train.epochs", "train.steps", "train.min_steps", "train.log_every"),
     *(
         "train.evaluate_every",
+        "train.evaluation",
+        "train.select_by",
         "train.checkpoint_",
         "train.keep_",
         "runtime.device",
         "runtime.replicas",
     ),
 )
+_VALUES_KEPT = 2**26
 
 
 class Session:
-    """The devices, with the last data set and compiled model, which the next run may share."""
+    """The devices, with the last data set and the compiled models, which the next run may share."""
 
     def __init__(self, cluster: Cluster, offline: bool = False) -> None:
         self.cluster = cluster
         self.offline = offline
         self._data: tuple[object, Dataset, str] | None = None
-        self._trainer: tuple[str, Trainer] | None = None
+        self._trainers: dict[str, Trainer] = {}
 
     def dataset(self, config: Config) -> tuple[Dataset, str]:
         """The data, and the value of `data.dataset` that names it."""
@@ -46,10 +49,12 @@ class Session:
 
     def trainer(self, config: Config, data: Dataset) -> Trainer:
         key = compiled_as(config, data, self.cluster)
-        if self._trainer is None or self._trainer[0] != key:
-            self._trainer = None
-            self._trainer = key, compile_trainer(config, data, self.cluster)
-        return self._trainer[1]
+        if key not in self._trainers:
+            # A study's rounds come back to an arm. Large models would crowd each other out.
+            if sum(kept.state.size for kept in self._trainers.values()) > _VALUES_KEPT:
+                self._trainers.clear()
+            self._trainers[key] = compile_trainer(config, data, self.cluster)
+        return self._trainers[key]
 
 
 def compiled_as(config: Config, data: Dataset, cluster: Cluster) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from ffn_lab.config import Config
+from ffn_lab.config import Config, ModelConfig
 from ffn_lab.data import overview
 from ffn_lab.data.rows import Dataset
 from ffn_lab.records.folders import RunFolder
@@ -26,6 +26,9 @@ class Run(Protocol):
     def data(self) -> Dataset: ...
 
     def size(self) -> Size: ...
+
+    def ignored(self) -> list[str]:
+        """The settings of a block that this one does not read."""
 
     def introduction(self) -> str: ...
 
@@ -61,5 +64,9 @@ def train(
         say("\n".join(overview.lines(run.data)))
         for caution in run.data.cautions:
             warn(caution)
+        for key in run.ignored():
+            name = key.removeprefix("model.")  # That of the activation came with the first checks.
+            if name != "activation" and getattr(config.model, name) != getattr(ModelConfig(), name):
+                warn(f"{key} has no effect inside the block {config.model.block}.")
         say(run.introduction())
         return run.execute(folder, resume=resume, profile=profile)

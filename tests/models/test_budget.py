@@ -1,7 +1,9 @@
 """Sizing arms to one budget."""
 
+import keras
 import pytest
 
+from ffn_lab import layers
 from ffn_lab.config import precedence
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder, cost
@@ -35,3 +37,25 @@ def test_flops_match_within_two_percent():
 def test_a_budget_that_cannot_be_met_says_why():
     with pytest.raises(InputError, match=r"No width brings the arm .* the nearest, 1, gives"):
         budget.match(ARMS, "params", 100)
+
+
+@layers.register_block("own_swiglu")
+class OwnSwiglu(keras.layers.Layer):
+    def __init__(self, hidden, **kwargs):
+        super().__init__(**kwargs)
+        self.inner = layers.GatedFeedForward(hidden)
+
+    def call(self, x):
+        return self.inner(x)
+
+
+def test_an_arm_that_differs_only_in_its_block_keeps_the_baselines_width():
+    shared = {"model.name": "residual", "model.width": 32, "model.depth": 4}
+    changes = {"relu": {"model.activation": "relu"}}
+    changes |= {block: {"model.block": block} for block in ("swiglu", "own_swiglu", "none")}
+    arms = {name: (precedence.resolve(shared | own).model, SPEC) for name, own in changes.items()}
+    models, target = budget.match(arms, "params", "first", dict.fromkeys([*arms][1:], "relu"))
+    widths = [model.width for model in models.values()]
+    assert widths[:3] == [32] * 3 and widths[3] > 32
+    built_in, own = (cost.measure(models[name], SPEC).params for name in ("swiglu", "own_swiglu"))
+    assert built_in == own == pytest.approx(target, rel=0.02)

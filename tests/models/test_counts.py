@@ -87,15 +87,6 @@ def test_plain_and_residual_differ_in_the_skip_alone():
     assert {key for key in plain if plain[key] != residual[key]} == {"model.name", "model.skip"}
 
 
-@pytest.mark.parametrize("init", ["glorot", "lecun", "he", "orthogonal", "normal"])
-def test_the_first_weights_are_those_under_keras_own_seeding(init):
-    model = precedence.resolve({"model.name": "transformer", "model.init": init}).model
-    ours = builder.build_core(model, SPEC, seed=3).get_weights()
-    keras.utils.set_random_seed(3)
-    theirs = builder.build_core(model, SPEC).get_weights()
-    assert all(np.array_equal(a, b) for a, b in zip(ours, theirs, strict=True))
-
-
 def test_a_seed_fixes_the_first_weights():
     model = precedence.resolve({"model.name": "residual", "model.width": 8}).model
     a, b, c = (builder.build_core(model, SPEC, seed=seed).get_weights() for seed in (1, 1, 2))

@@ -4,6 +4,7 @@ import csv
 import html.parser
 
 import pytest
+import scipy.stats
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.context import RequestContext
@@ -11,7 +12,8 @@ from tensorboard.plugins import base_plugin
 from tensorboard.plugins.hparams import backend_context
 
 from ffn_lab import api
-from ffn_lab.studies import loop
+from ffn_lab.records.run import MEASURES, BlockHealth
+from ffn_lab.report import profiles
 from tests import made_up
 
 NAME = "<b>=1+1"
@@ -22,7 +24,7 @@ def study(tmp_path_factory):
     arms = {NAME: {}, "=star_$x$": {"model.block": "star"}, "wild": {"model.depth": 3}}
     folder = made_up.study(tmp_path_factory.mktemp("study"), arms, seeds=2)
     accuracies = {NAME: 0.8, "=star_$x$": 0.81, "wild": None}
-    loop.run(folder.plan(), folder, made_up.FakeExecutor(accuracies))
+    made_up.run(folder, made_up.FakeExecutor(accuracies))
     return folder.path, api.report(folder.path)
 
 
@@ -30,6 +32,30 @@ def test_an_undecided_difference_says_how_many_seeds_would_settle_it(study):
     folder, results = study
     seeds = results["differences"][0]["seeds_needed"]
     assert f"Undecided after 2 seeds. About {seeds} would" in (folder / "results.md").read_text()
+
+
+def test_what_goes_into_a_paper_states_its_seeds_and_its_level(study):
+    folder, _ = study
+    for name, percent in (("results.md", "%"), ("results.tex", r"\%")):
+        text = (folder / name).read_text()
+        assert f"98.0{percent}" in text and f"95{percent} confidence interval on its own" in text
+        assert text.count(" seeds ") >= 2
+    figures = {path.name for path in (folder / "figures").iterdir()}
+    assert {"costs.pdf", "costs.png", "differences.pdf"} <= figures
+    assert (folder / "figures" / "costs.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_an_arms_interval_is_a_95_percent_one_and_its_collapses_are_counted(study):
+    folder, results = study
+    expected = scipy.stats.ttest_1samp(results["arms"][0]["values"], 0).confidence_interval(0.95)
+    assert results["arms"][0]["interval"] == pytest.approx(expected)
+    assert "wild collapsed in 2 of 2 seeds" in (folder / "report.html").read_text()
+
+
+def test_a_measure_that_no_arm_has_gets_no_panel():
+    block = BlockHealth(block=1, kind="feedforward", **dict.fromkeys(MEASURES) | {"variation": 0.5})
+    (figure,) = profiles.draw_all({"a": [block]}).values()
+    assert [axes.get_title("left") for axes in figure.axes] == ["variation between examples"]
 
 
 def test_a_users_names_stay_text(study):

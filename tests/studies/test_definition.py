@@ -28,6 +28,7 @@ def test_presets_give_arms_their_architecture_and_nothing_else():
     plain, _, mixer = shipped("compare").arms
     assert all(key.startswith("model.") for key in differing(plain, mixer))
     assert mixer.config.train.weight_decay != precedence.resolve({}).train.weight_decay
+    assert "model.zero_head" not in differing(plain, mixer)
     assert shipped("compare").contrasts == ((1, 0), (2, 0), (2, 1))
 
 
@@ -79,6 +80,8 @@ def test_arms_and_a_grid_multiply_and_names_stay_text(tmp_path):
         (TWO + "contrasts: {within: model.width}", "not a factor"),
         (TWO + "contrasts: some", "line 4: contrasts is"),
         (TWO + "tune: {learning_rates: [-1]}", "line 4: tune is"),
+        (TWO + "seeds: many", "line 4: seeds=many is refused: it should be auto"),
+        (TWO + "seeds: AUTO\nfolds: 3", "does not apply to --folds"),
         (TWO + "seeds: 1000", "the limit is 2,000"),
         ("grid:\n  model.depth: 3", "line 1: grid takes"),
         ("grid:\n  model.depth: [3, 3]", "two arms are named"),

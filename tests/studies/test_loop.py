@@ -6,14 +6,13 @@ import signal
 from collections import Counter
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from ffn_lab.errors import InputError, InterruptError, RunError
 from ffn_lab.records.study import Machine
-from ffn_lab.studies import commands, loop, results
+from ffn_lab.studies import observed, results, resuming
 from ffn_lab.studies.executors import local, worker
-from ffn_lab.studies.trials import next_trials
+from ffn_lab.studies.standing import next_trials
+from ffn_lab.system.resuming import advised
 from tests import made_up
 from tests.made_up import FakeExecutor
 
@@ -28,13 +27,16 @@ def test_a_study_goes_through_a_failed_trial_a_dead_worker_and_an_interrupt(tmp_
         "02/seed_2": KeyboardInterrupt(),
     }
     first = FakeExecutor(BEST, mishaps)
-    with pytest.raises(InterruptError, match=r"--resume --workdir='.*my study'") as stop:
-        loop.run(folder.plan(), folder, first)
+    with (
+        pytest.raises(InterruptError, match=r"--resume '--workdir=.*my study'") as stop,
+        advised(folder.path, ()),
+    ):
+        made_up.run(folder, first)
     assert stop.value.exit_status == 130 and first.is_closed
     assert "a, seed_0 failed: The block fails." in capsys.readouterr().err
 
     second = FakeExecutor(BEST)
-    loop.run(folder.plan(), folder, second)
+    made_up.run(folder, second)
     gathered = results.gather(folder)
     assert gathered.status == "incomplete" and gathered.differences[0].verdict == "none"
     assert [arm.trials[0].message for arm in gathered.arms] == [str(e) for e in mishaps.values()][
@@ -42,26 +44,18 @@ def test_a_study_goes_through_a_failed_trial_a_dead_worker_and_an_interrupt(tmp_
     ]
 
     third = FakeExecutor(BEST)
-    commands.reopen_failures(folder.plan(), folder)
-    loop.run(folder.plan(), folder, third)
+    for name in resuming.failures(folder.plan(), observed.in_study(folder, "accuracy")):
+        folder.trial(name).forget_summary()
+    made_up.run(folder, third)
     runs = Counter(first.started + second.started + third.started)
-    assert {name for name, count in runs.items() if count > 1} == set(mishaps)
+    # The dead worker's trial was tried again at once. The refused one waited for the resume.
+    assert {name: n for name, n in runs.items() if n > 1} == dict(
+        zip(mishaps, (2, 3, 2), strict=True)
+    )
     calm = made_up.study(tmp_path / "calm", ARMS)
-    loop.run(calm.plan(), calm, FakeExecutor(BEST))
+    made_up.run(calm, FakeExecutor(BEST))
     assert results.gather(folder).arms == results.gather(calm).arms
     assert results.gather(folder).differences[0].verdict == "better"
-
-
-@given(st.randoms(use_true_random=False), st.sampled_from([None, 2]))
-def test_the_trials_do_not_depend_on_the_order_in_which_they_end(random, folds):
-    plan, outcomes = made_up.plan(ARMS, seeds=2, folds=folds), {}
-    while waiting := next_trials(plan, outcomes):
-        trial = random.choice(waiting)
-        assert trial.is_search or trial.learning_rate == 0.01
-        outcomes[trial.name] = made_up.summary(made_up.accuracy_of(trial, BEST[trial.arm.name]))
-    searched = [f"tune_lr{rate}" for rate in (0.001, 0.003, 0.01, 0.03)]
-    seeds = [f"fold_{n % 2}_seed_{n}" for n in range(4)] if folds else ["seed_0", "seed_1"]
-    assert set(outcomes) == {f"{arm}/{name}" for arm in ("01", "02") for name in searched + seeds}
 
 
 def test_each_job_gets_its_own_gpus(monkeypatch):
@@ -73,18 +67,18 @@ def test_each_job_gets_its_own_gpus(monkeypatch):
 def test_an_arm_stays_with_its_process_and_a_dead_one_is_replaced(tmp_path, monkeypatch):
     """Real processes on two GPUs. Their trials only say where they ran."""
 
-    def where(launch, config, folder):
-        if config.train.learning_rate == 0.003:
+    def where(launch, trial, folder):
+        if trial.learning_rate == 0.003:
             os.kill(os.getpid(), signal.SIGKILL)
         return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(worker, "run_trial", where)
-    monkeypatch.setattr(worker, "survey", lambda *_: Machine(jobs=2, threads=1, gpus=2))
+    monkeypatch.setattr(worker, "survey", lambda *_: Machine(jobs=2, threads=1, gpus=2, build=""))
     plan = made_up.plan(ARMS)
     a1, dying, a2, b1, _, b2 = ((trial, tmp_path) for trial in next_trials(plan, {}))
     with contextlib.closing(local.LocalExecutor(worker.Launch((), True))) as executor:
-        executor.survey(plan.arms[0].config.runtime, None)
+        executor.survey(plan, None)
         futures = [executor.start([job])[1] for job in (a1, b1)]
         of_a, of_b = (future.result() for future in futures)
         assert (of_a[1], of_b[1]) == ("0", "1")

@@ -5,93 +5,135 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ffn_lab.studies import stats
+from ffn_lab.studies.stats import Reading, Rule
+
+RULE = Rule(alpha=0.05, margin=0.002, sign=1)
+UNDECIDED = "no detectable difference"
 
 
-@given(st.integers(0, 999), st.integers(2, 12), st.integers(1, 10))
-def test_intervals_match_scipy(seed, seeds, contrasts):
-    a, b = np.random.default_rng(seed).normal(size=(2, seeds)).tolist()
-    level = 1 - 0.05 / contrasts
-    paired = stats.paired_difference(a, b, margin=0, contrasts=contrasts)
-    assert paired.interval == pytest.approx(scipy.stats.ttest_rel(a, b).confidence_interval(level))
-    alone = scipy.stats.ttest_1samp(a, 0).confidence_interval(level)
-    assert stats.interval(a, contrasts) == pytest.approx(alone)
+def plain(values, **more):
+    return tuple(None if value is None else Reading(float(value), **more) for value in values)
+
+
+def on_rows(table, resolution=0.0):
+    """From (seed, row) scores."""
+    count = table.shape[1]
+    return tuple(Reading(r.mean(), (r - r.mean()) / count, resolution=resolution) for r in table)
+
+
+@given(st.integers(0, 999), st.integers(2, 12), st.sampled_from([0.05, 0.004]))
+def test_without_rows_the_intervals_match_scipy(seed, seeds, alpha):
+    a, b = np.random.default_rng(seed).normal(size=(2, seeds))
+    gap = stats.compare(plain(a), plain(b), Rule(alpha, margin=9, sign=1))
+    assert gap.interval == pytest.approx(scipy.stats.ttest_rel(a, b).confidence_interval(1 - alpha))
+    alone = scipy.stats.ttest_1samp(a, 0).confidence_interval(1 - alpha)
+    assert stats.interval(plain(a), alpha, False) == pytest.approx(alone)
+
+
+def test_the_interval_covers_the_truth_when_seeds_and_rows_both_vary():
+    random, covered, seeds_alone = np.random.default_rng(0), [], []
+    for _ in range(1000):
+        table = (
+            random.normal(0, 0.3, (5, 1)) + random.normal(0, 2, 60) + random.normal(0, 2, (5, 60))
+        )
+        for found, readings in ((covered, on_rows(table)), (seeds_alone, plain(table.mean(1)))):
+            low, high = stats.interval(readings, 0.05, False)
+            found.append(low < 0 < high)
+    assert 0.93 < np.mean(covered) < 0.97 and np.mean(seeds_alone) < 0.87
+
+
+def test_a_deterministic_arm_has_the_interval_of_its_rows():
+    rows = np.arange(180) < 171
+    expected = scipy.stats.ttest_1samp(rows, 0).confidence_interval(0.95)
+    found = stats.interval(on_rows(np.tile(rows, (5, 1)).astype(float)), 0.05, False)
+    assert found == pytest.approx(tuple(expected))
+    assert stats.interval(on_rows(np.ones((5, 180)), 1 / 180), 0.05, False)[0] < 1 - 1 / 180
+
+
+@pytest.mark.parametrize("right", [171, 170])
+def test_one_row_or_none_decides_nothing_however_many_seeds_show_it(right):
+    arm, baseline = (
+        on_rows(np.tile(np.arange(180) < n, (5, 1)) * 1.0, 1 / 180) for n in (right, 170)
+    )
+    gap = stats.compare(arm, baseline, RULE)
+    assert (gap.verdict, gap.limit) == (UNDECIDED, "rows")
+
+
+def test_arms_with_the_same_losses_in_every_seed_are_equivalent_even_on_few_rows():
+    twin = tuple(Reading(0.9, np.linspace(-1, 1, 180) / 180, 0.3 + n, 1 / 180) for n in range(3))
+    assert stats.compare(twin, twin, RULE).verdict == "equivalent"
 
 
 @pytest.mark.parametrize(
-    ("values", "higher_is_better", "verdict"),
+    ("values", "sign", "verdict"),
     [
-        ([1.0, 1.1, 0.9], True, "better"),
-        ([1.0, 1.1, 0.9], False, "worse"),
-        ([-1.0, -1.1, -0.9], True, "worse"),
-        ([0.01, -0.01, 0.0], True, "equivalent"),
-        ([1.0, -1.0, 0.5], True, "no detectable difference"),
-        ([1.0], True, "none"),
-        ([1.0, None, 1.1], True, "none"),
+        ([1.0, 1.1, 0.9], 1, "better"),
+        ([1.0, 1.1, 0.9], -1, "worse"),
+        ([-1.0, -1.1, -0.9], 1, "worse"),
+        ([0.01, -0.01, 0.0], 1, "equivalent"),
+        ([1.0, -1.0, 0.5], 1, UNDECIDED),
+        ([1.0], 1, "none"),
+        ([None, None, 1.1], 1, "none"),
+        ([1.0, None, 1.01, 1.02], 1, UNDECIDED),  # An arm that diverges does not win.
+        ([1.0, None, 1.01, 1.02], -1, "worse"),
+        ([0.0, None, 0.01, -0.01], 1, UNDECIDED),
     ],
 )
-def test_verdicts(values, higher_is_better, verdict):
-    found = stats.paired_difference(
-        values, [0] * len(values), margin=0.1, higher_is_better=higher_is_better
+def test_verdicts(values, sign, verdict):
+    assert (
+        stats.compare(plain(values), plain([0] * len(values)), Rule(0.05, 0.1, sign)).verdict
+        == verdict
     )
-    assert found.verdict == verdict
-    assert (found.seeds_needed is not None) == (verdict == "no detectable difference")
+
+
+def test_one_collapsed_seed_does_not_hide_a_gap_that_every_seed_shows():
+    sound, fragile = [0.880, 0.882, 0.879, 0.881, 0.883], [0.75, 0.77, 0.236, 0.73, 0.76]
+    rule = RULE._replace(alpha=0.04 / 6)
+    assert scipy.stats.ttest_rel(sound, fragile).pvalue > 0.05
+    assert stats.collapsed(plain(fragile), rule) == {2} and not stats.collapsed(plain(sound), rule)
+    gap = stats.compare(plain(sound), plain(fragile), rule)
+    assert gap.verdict == "better" and gap.mean == pytest.approx(np.mean(sound) - np.mean(fragile))
+    assert gap.interval[0] < 0.881 - 0.77 and gap.interval[1] > gap.mean
+    assert stats.compare(plain(fragile), plain(sound), rule).verdict == "worse"
+    # A winner's collapse counts in full.
+    assert stats.compare(plain(fragile), plain([0.7] * 5), rule).verdict == UNDECIDED
 
 
 def test_two_lucky_ties_are_no_certainty():
-    found = stats.paired_difference([0.98, 0.97], [0.97, 0.96], margin=0.002, resolution=0.01)
-    assert found.verdict == "no detectable difference"
+    arm, baseline = (plain(values, resolution=0.01) for values in ([0.98, 0.97], [0.97, 0.96]))
+    assert stats.compare(arm, baseline, RULE).verdict == UNDECIDED
 
 
 def test_the_seeds_needed_are_the_textbooks():
     """Cohen's sample sizes for a paired test at 80% power: effects of 0.2, 0.5 and 0.8."""
-    assert [stats.seeds_needed(effect, 1, 1) for effect in (0.2, 0.5, 0.8)] == [199, 34, 15]
+    assert [stats.seeds_needed(effect, 1, 0.05) for effect in (0.2, 0.5, 0.8)] == [199, 34, 15]
 
 
-def simulated(random, seeds, means, margin):
-    """All pairs of arms that share each seed's luck, and have noise of their own."""
-    values = (
-        np.array(means)[:, None]
-        + random.normal(size=seeds)
-        + random.normal(size=(len(means), seeds))
+@pytest.mark.parametrize("gap", [0.7, 1.4])
+def test_the_advised_seeds_find_the_gap_that_they_were_advised_for(gap):
+    random, seeds, rule = (
+        np.random.default_rng(0),
+        stats.seeds_needed(gap, 2**0.5, 0.01),
+        Rule(0.01, 0, 1),
     )
-    pairs = [(i, j) for i in range(len(means)) for j in range(i)]
-    return [
-        stats.paired_difference(
-            values[i].tolist(), values[j].tolist(), margin=margin, contrasts=len(pairs)
-        )
-        for i, j in pairs
+    found = [
+        stats.compare(plain(a + gap), plain(b), rule).verdict == "better"
+        for a, b in random.normal(size=(500, 2, seeds))
     ]
-
-
-@pytest.mark.parametrize("arms", [2, 3])
-def test_equal_arms_rarely_get_a_winner(arms):
-    random = np.random.default_rng(0)
-    studies = (simulated(random, 5, [0] * arms, margin=0.5) for _ in range(1000))
-    rate = np.mean([any(d.verdict in ("better", "worse") for d in study) for study in studies])
-    assert 0.02 < rate < 0.065
-
-
-@pytest.mark.parametrize("true_difference", [0.7, 1.4])
-def test_the_advised_seeds_find_the_difference_that_they_were_advised_for(true_difference):
-    random, found = np.random.default_rng(0), []
-    while len(found) < 1000:
-        (pilot,) = simulated(random, 5, [0, true_difference], margin=0.7)
-        if pilot.verdict == "no detectable difference":
-            again = (
-                simulated(random, pilot.seeds_needed, [0, planted], margin=0.7)[0]
-                for planted in (pilot.sought, true_difference)
-            )
-            found.append([difference.verdict == "better" for difference in again])
-    stated, true = np.mean(found, 0)
-    # An undecided pilot has seen too small a gap or too large a spread, so the advice is rough.
-    assert 0.7 < stated < 0.9 and true > 0.6
+    assert 0.76 < np.mean(found) < 0.88
 
 
 def test_folds_get_nadeau_and_bengios_corrected_interval():
     arm, baseline = np.array([0.9, 0.94, 0.91, 0.97, 0.93]), np.array([0.9, 0.9, 0.9, 0.92, 0.9])
     gaps = arm - baseline
     error = np.sqrt((1 / 5 + 1 / 4) * gaps.var(ddof=1))
-    found = stats.paired_difference(list(arm), list(baseline), margin=0.001, are_folds=True)
+    found = stats.compare(plain(arm), plain(baseline), Rule(0.05, 0.001, 1, are_folds=True))
     assert found.interval == pytest.approx(scipy.stats.t.interval(0.95, 4, gaps.mean(), error))
-    assert (found.verdict, found.seeds_needed) == ("no detectable difference", None)
-    assert stats.paired_difference(list(arm), list(baseline), margin=0.001).verdict == "better"
+    assert (found.verdict, found.limit) == (UNDECIDED, "rows")
+    assert stats.compare(plain(arm), plain(baseline), Rule(0.05, 0.001, 1)).verdict == "better"
+
+
+def test_the_advised_seeds_allow_for_the_rows():
+    alone, some, much = (stats.seeds_needed(1, 2, 0.05, rows=rows) for rows in (0, 0.05, 0.2))
+    z = scipy.stats.norm.ppf([0.975, 0.8]).sum()
+    assert alone < some == pytest.approx(4 / (1 / z**2 - 0.05), rel=0.1) and much is None

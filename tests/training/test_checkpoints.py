@@ -106,6 +106,14 @@ def test_a_resume_on_more_replicas_goes_on_to_the_same_loss(tmp_path):
     assert summary["test"] == pytest.approx(expected["test"], rel=1e-5)
 
 
+def test_a_trial_that_chooses_on_a_sample_resumes_exactly(tmp_path):
+    trial = RUN | {"train.evaluation": "sample", "train.learning_rate": 0.3}
+    expected = api.train(None, trial, workdir=tmp_path / "whole")
+    folder = interrupt(tmp_path / "run", trial, after_steps=35)
+    assert api.train(workdir=folder, resume=True)["validation"] == expected["validation"]
+    assert_same_run(folder, tmp_path / "whole")
+
+
 def test_a_conflicting_setting_is_named(stopped):
     before = snapshot(stopped)
     with pytest.raises(

@@ -56,7 +56,14 @@ def dataset(
         _each_once(ids[a - 1 : b], context) for a, b in ((cut, middle), (middle, len(ids)))
     )
     return Dataset(
-        spec, origin, train, validation, test, epoch=cut // context, counts=np.bincount(ids[:cut])
+        spec,
+        origin,
+        train,
+        validation,
+        test,
+        epoch=cut // context,
+        counts=np.bincount(ids[:cut]),
+        is_ordered=True,
     )
 
 

@@ -16,13 +16,13 @@ import loky
 from ffn_lab.config import RuntimeConfig
 from ffn_lab.errors import RunError
 from ffn_lab.records.folders import RunFolder
-from ffn_lab.records.study import Machine, Proposal, Trial
+from ffn_lab.records.study import Machine, Plan, Proposal, Trial
 from ffn_lab.studies.definition import Study
 from ffn_lab.studies.executors import worker
 from ffn_lab.studies.executors.worker import Launch
 
 # TensorFlow never frees a compiled step, so a process is replaced after this many arms or folds.
-_ARMS_A_PROCESS = 6
+_ARMS_A_PROCESS = 8
 _SECONDS_TO_SAVE = 60
 _Result = TypeVar("_Result")
 
@@ -32,7 +32,7 @@ class LocalExecutor:
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._workers = [_Worker()]
+        self._workers, self._is_spread = [_Worker()], False
 
     @property
     def jobs(self) -> int:
@@ -45,15 +45,20 @@ class LocalExecutor:
         self._spread(proposal.machine, proposal.plan.arms[0].config.runtime)
         return proposal
 
-    def survey(self, runtime: RuntimeConfig, jobs: int | None) -> None:
-        """Set up the workers for a plan that was made earlier."""
-        machine = self._workers[0].call(worker.survey, self._launch, runtime, jobs).result()
-        self._spread(machine, runtime)
+    def survey(self, plan: Plan, jobs: int | None) -> Machine:
+        """Check the data of a plan that was made earlier, and set up the workers for it."""
+        machine = self._workers[0].call(worker.survey, self._launch, plan, jobs).result()
+        self._spread(machine, plan.arms[0].config.runtime)
+        return machine
 
     def start(self, waiting: Sequence[tuple[Trial, RunFolder]]) -> tuple[Trial, Future[RunFolder]]:
-        idle = [each for each in self._workers if each.is_idle]
-        pairs = [(each, *job) for job in waiting for each in idle]
-        chosen, trial, folder = max(pairs, key=lambda pair: pair[0].has_compiled(pair[1]))
+        def fit(pair: tuple[_Worker, Trial, RunFolder]) -> tuple[bool, bool]:
+            """Best is an arm that this worker has compiled, and next one that no worker has."""
+            is_taken = any(each.has_compiled(pair[1]) for each in self._workers)
+            return pair[0].has_compiled(pair[1]), not is_taken
+
+        pairs = [(each, *job) for job in waiting for each in self._workers if each.is_idle]
+        chosen, trial, folder = max(pairs, key=fit)
         return trial, chosen.run(self._launch, trial, folder)
 
     def close(self) -> None:
@@ -63,8 +68,12 @@ class LocalExecutor:
             each.end()
 
     def _spread(self, machine: Machine, runtime: RuntimeConfig) -> None:
+        if self._is_spread:  # A worker that has its own GPU would report only that one.
+            return
+        self._is_spread = True
         gpus = [gpus_for(job, machine.gpus, runtime.replicas or 1) for job in range(machine.jobs)]
-        if machine.gpus:  # The first worker has seen all of them. On a CPU it can stay.
+        # The first worker has seen all of the GPUs. On a CPU it can stay.
+        while machine.gpus and self._workers:
             self._workers.pop().end()
         self._workers += map(_Worker, gpus[len(self._workers) :])
 
@@ -96,13 +105,13 @@ class _Worker:
         return self._work is None or self._work.done()
 
     def has_compiled(self, trial: Trial) -> bool:
-        return self._compiled[-1:] == [trial.compiled_as]
+        return trial.compiled_as in self._compiled
 
     def run(self, launch: Launch, trial: Trial, folder: RunFolder) -> Future[RunFolder]:
         is_full = len(self._compiled) == _ARMS_A_PROCESS and not self.has_compiled(trial)
         if is_full or (self._work and self._work.exception()):
             self.end()
-        future = self.call(worker.run_trial, launch, trial.config(), folder)
+        future = self.call(worker.run_trial, launch, trial, folder)
         if not self.has_compiled(trial):
             self._compiled.append(trial.compiled_as)
         return future

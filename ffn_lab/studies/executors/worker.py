@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ffn_lab.config import Config, RuntimeConfig
+from ffn_lab.config import RuntimeConfig
 from ffn_lab.config.given import PathLike
 from ffn_lab.errors import DivergedError, LabError, RunError, first_line
 from ffn_lab.records.folders import RunFolder
-from ffn_lab.records.study import Machine, Proposal
+from ffn_lab.records.study import Machine, Plan, Proposal, Trial
 from ffn_lab.studies.definition import Study
-from ffn_lab.system import startup
+from ffn_lab.system import plugins, startup
 
 if TYPE_CHECKING:
     from ffn_lab.workflows.session import Session
@@ -41,11 +41,17 @@ def begin(study: int) -> None:
     threading.Thread(target=_end_with, args=(study,), daemon=True).start()
 
 
-def survey(launch: Launch, runtime: RuntimeConfig, jobs: int | None) -> Machine:
+def survey(launch: Launch, plan: Plan, jobs: int | None) -> Machine:
+    """For a plan that was made earlier. Its data must be unchanged."""
     with _working(launch):
         from ffn_lab.studies import planner
 
-        return planner.machine(runtime, jobs)
+        runtime = plan.arms[0].config.runtime
+        machine = planner.machine(runtime, jobs)
+        for arm in plan.arms:
+            planner.check_data(arm.config, arm.data_digest, _session(launch, runtime))
+            planner.check_origin(arm)
+        return machine
 
 
 def propose(launch: Launch, study: Study, command: list[str], jobs: int | None) -> Proposal:
@@ -55,11 +61,17 @@ def propose(launch: Launch, study: Study, command: list[str], jobs: int | None) 
         return planner.propose(study, command, jobs, lambda runtime: _session(launch, runtime))
 
 
-def run_trial(launch: Launch, config: Config, folder: RunFolder) -> RunFolder:
+def run_trial(launch: Launch, trial: Trial, folder: RunFolder) -> RunFolder:
     with _working(launch):
+        from ffn_lab.studies import planner
         from ffn_lab.workflows import train
 
+        config = trial.config()
+        plugins.check_loaded(config.plugins)
+        planner.check_origin(trial.arm)
         session = _session(launch, config.runtime)
+        if not trial.fold:  # The digest is that of the first fold's splits.
+            planner.check_data(config, trial.arm.data_digest, session)
         # Diverging is a result like any other, and the summary says so.
         with contextlib.suppress(DivergedError), session.cluster.explaining_failures():
             run = train.prepare(session, config)

@@ -1,0 +1,93 @@
+"""A trial's identity, and taking a finished trial from another study in place of running it."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from ffn_lab.config import settings
+from ffn_lab.config.given import PathLike
+from ffn_lab.errors import InputError
+from ffn_lab.records import files
+from ffn_lab.records.folders import RunFolder, StudyFolder
+from ffn_lab.records.run import Summary
+from ffn_lab.records.study import Stamp, Trial
+
+# Settings that do not decide a trial's result, or whose content stands in for them.
+_BESIDE_THE_POINT = (
+    *("model.name", "model.init_from", "data.dataset", "data.data_dir", "data.stream", "probes."),
+    *("train.epochs", "train.min_steps", "train.checkpoint_", "train.keep_", "plugins."),
+    *("runtime.device", "runtime.threads", "runtime.worker_timeout"),
+)
+
+
+def identity(trial: Trial) -> str:
+    """A hash of all that decides its result: settings, data, first weights and plug-ins."""
+    config, arm = trial.config(), trial.arm
+    unused = {f"model.{key}" for key in config.model.unused}
+    decisive = {
+        key: value
+        for key, value in settings.as_settings(config).items()
+        if not key.startswith(_BESIDE_THE_POINT) and key not in unused
+    }
+    facts = [decisive, arm.data_digest, arm.origin_digest, sorted(config.plugins.values())]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def place(reuse: PathLike | None, folder: StudyFolder) -> Path | None:
+    """Where to look, from the value of --reuse."""
+    if reuse is None:
+        return folder.path.absolute().parent
+    if str(reuse).lower() == "none":
+        return None
+    if not Path(reuse).expanduser().is_dir():
+        raise InputError(f"--reuse={reuse} is not a folder. Give one that holds studies, or none.")
+    return Path(reuse).expanduser()
+
+
+class Ledger:
+    """The trials of the studies in a folder that this build of the lab would repeat."""
+
+    def __init__(self, study: StudyFolder, build: str, others: Path | None) -> None:
+        self._study, self._build = study, build
+        self._known: dict[str, list[RunFolder]] = {}
+        for pattern in ("trials/*/*/trial.json", "*/trials/*/*/trial.json") if others else ():
+            for path in sorted((others or study.path).glob(pattern)):
+                folder = RunFolder(path.parent)
+                with contextlib.suppress(InputError):  # Another study's damage is not ours.
+                    if (stamp := folder.stamp()) and stamp.build == build:
+                        self._known.setdefault(stamp.identity, []).append(folder)
+
+    def stamp(self, trial: Trial) -> None:
+        """Note that this trial runs here."""
+        self._study.trial(trial.name).write_stamp(
+            Stamp(identity=identity(trial), build=self._build)
+        )
+
+    def fetch(self, trial: Trial) -> bool:
+        """Copy an equal trial into this one's folder, so that either study can be deleted."""
+        sources, target = self._known.get(identity(trial), ()), self._study.trial(trial.name)
+        return not target.path.exists() and any(self._copy(s, target, trial) for s in sources)
+
+    def _copy(self, source: RunFolder, target: RunFolder, trial: Trial) -> bool:
+        with files.writing(target.path):
+            target.path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=self._study.path) as partial:
+                copy = RunFolder(Path(partial, "trial"))
+                shutil.copytree(source.path, copy.path, ignore=shutil.ignore_patterns(".*"))
+                summary, spec, _ = copy.summary(), copy.spec(), (copy.parts(), copy.metrics())
+                if not isinstance(summary, Summary) or summary.status == "interrupted" or not spec:
+                    return False
+                copy.begin(trial.config(), spec)
+                copy.write_summary(summary.model_copy(update={"workdir": str(target.path)}))
+                origin = source.path.parents[2].name
+                copy.write_stamp(
+                    Stamp(identity=identity(trial), build=self._build, reused_from=origin)
+                )
+                copy.path.rename(target.path)
+        except (OSError, InputError):  # The other study was deleted or damaged: run the trial.
+            return False
+        return True

@@ -1,0 +1,199 @@
+"""No trial is paid for twice, and none is pooled with trials that it does not belong with."""
+
+import csv
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from ffn_lab import api, cli
+from ffn_lab.errors import InputError, InterruptError, RunError
+from ffn_lab.studies import commands, digests
+from ffn_lab.system import plugins
+from tests.support import InThisProcess, idx_folder, load, snapshot, write_table
+
+COPY = """
+import keras, ffn_lab.layers
+
+@ffn_lab.layers.register_block("again")
+class Again(keras.layers.Layer):
+    def __init__(self, hidden, **kwargs):
+        super().__init__(**kwargs)
+        self.hidden = hidden
+
+    def build(self, shape):
+        self.up, self.down = keras.layers.Dense(self.hidden, "gelu"), keras.layers.Dense(shape[-1])
+
+    def call(self, x):
+        return self.down(self.up(x))
+"""
+STUDY = """
+model: residual
+seeds: 2
+tune: false
+base: {model.width: 16, model.depth: 1, train.batch_size: 32, train.steps: 20,
+  probes.enabled: false}
+arms:
+  base: {}
+"""
+DIGITS = {"data.dataset": "digits"}
+FASTER = "  faster: {train.learning_rate: 0.01}\n"
+
+
+@pytest.fixture(autouse=True)
+def ran(monkeypatch):
+    """The names of the trials that run. Reports are not drawn."""
+    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    monkeypatch.setattr(commands.study_report, "write", lambda *_: None)
+    monkeypatch.setattr(InThisProcess, "started", [])
+    return InThisProcess.started
+
+
+def study(folder, name, arms, settings=DIGITS, **options):
+    (folder / f"{name}.yaml").write_text(STUDY + arms)
+    return api.ablate(folder / f"{name}.yaml", settings, workdir=folder / name, **options)
+
+
+def test_a_second_study_runs_none_of_the_baselines_trials_again(tmp_path, ran, capsys):
+    first = study(tmp_path, "first", FASTER)
+    ran.clear()
+    (tmp_path / "again.py").write_text(COPY)
+    arms = "  again: {model.block: again, model.activation: relu}\n"
+    second = study(tmp_path, "second", arms, plugins=[tmp_path / "again.py"], budget="params")
+    assert ran == ["02_again/seed_0", "02_again/seed_1"]
+    assert (second["trials"], second["reused_from"]) == ({"run": 2, "reused": 2}, ["first"])
+    assert second["arms"][0]["values"] == first["arms"][0]["values"]
+    assert second["differences"][0]["verdict"] == "equivalent"
+    assert second["differing_settings"]["model.activation"] == ["gelu", "no effect"]
+    out, err = capsys.readouterr()
+    assert "2 were reused from first" in out and "model.activation has no effect inside" in err
+    shutil.rmtree(tmp_path / "first")
+    trial = tmp_path / "second" / second["arms"][0]["trials"][0]["folder"]
+    assert api.evaluate(trial)["examples"] == 360
+    (tmp_path / "again.py").write_text(COPY + "# edited")
+    with pytest.raises(InputError, match=r"plug-in again\.py has changed"):
+        api.ablate(workdir=tmp_path / "second", resume=True, plugins=[tmp_path / "again.py"])
+    third = study(tmp_path, "third", arms, plugins=[tmp_path / "again.py"], dry_run=True)
+    assert [list(arm["config"]["plugins"]) for arm in third["arms"]] == [[], ["again.py"]]
+
+
+def test_other_settings_another_build_or_a_refusal_reuse_nothing(tmp_path, ran, monkeypatch):
+    study(tmp_path, "first", FASTER, seeds=1)
+    assert study(tmp_path, "same", FASTER, seeds=1)["trials"] == {"run": 0, "reused": 2}
+    assert study(tmp_path, "none", FASTER, seeds=1, reuse="none")["trials"]["reused"] == 0
+    decayed = DIGITS | {"train.weight_decay": 0.2}
+    assert study(tmp_path, "decay", FASTER, decayed, seeds=1)["trials"]["reused"] == 0
+    monkeypatch.setattr(digests, "build", lambda runtime: "upgraded")
+    assert study(tmp_path, "later", FASTER, seeds=1)["trials"]["reused"] == 0
+    kept = api.ablate(workdir=tmp_path / "first", resume=True, seeds=2)
+    assert kept["builds"] == 2 and ran[-2:] == ["01_base/seed_1", "02_faster/seed_1"]
+
+
+def test_an_added_arm_runs_alone_and_any_other_edit_is_refused_by_name(tmp_path, ran):
+    study(tmp_path, "s", FASTER)
+    folder, slower = tmp_path / "s", "  slower: {train.learning_rate: 0.001}\n"
+    ran.clear()
+    results = study(tmp_path, "s", slower + FASTER, None, resume=True)
+    assert ran == ["03_slower/seed_0", "03_slower/seed_1"]
+    assert [(d["arm"], d["baseline"]) for d in results["differences"]] == [
+        ("slower", "base"),
+        ("faster", "base"),
+    ]
+    text, before = (folder / "study.yaml").read_text(), snapshot(folder / "trials")
+    for old, new, cause in [
+        ("train.steps: 20", "train.steps: 30", "train.steps"),
+        ("  faster:", "  quicker:", "the arm faster, which is gone"),
+        ("tune: false", "tune: false\nmargin: 0.1", "margin"),
+    ]:
+        (folder / "study.yaml").write_text(text.replace(old, new))
+        with pytest.raises(InputError, match=f"differs in {cause}"):
+            api.ablate(workdir=folder, resume=True)
+    assert snapshot(folder / "trials") == before
+    (folder / "study.yaml").write_text(text)
+    own = (tmp_path / "s.yaml").read_text()
+    for old, new, cause in [
+        ("model.width: 16", "model.width: 32", "model.width"),
+        ("model: residual", "model: plain\nmetric: loss", "model and metric"),
+    ]:
+        (tmp_path / "s.yaml").write_text(own.replace(old, new))
+        with pytest.raises(InputError, match=f"differs in {cause}"):
+            api.ablate(tmp_path / "s.yaml", workdir=folder, resume=True)
+    assert api.ablate(workdir=folder, resume=True)["trials"] == {"run": 6, "reused": 0}
+
+
+def test_changed_data_is_refused_and_data_that_moved_can_be_pointed_to(tmp_path, ran):
+    data = idx_folder(tmp_path / "data")
+    study(tmp_path, "s", FASTER, {"data.dataset": data}, seeds=1)
+    moved = shutil.copytree(data, tmp_path / "moved")
+    labels = data / "t10k-labels-idx1-ubyte"  # Only the test split changes.
+    labels.write_bytes(labels.read_bytes()[:-2] + b"\0\1")
+    InThisProcess.forget_data()
+    before = snapshot(tmp_path / "s")
+    with pytest.raises(InputError, match="data is not the data that the study began with"):
+        api.ablate(workdir=tmp_path / "s", resume=True, seeds=2)
+    assert snapshot(tmp_path / "s") == before
+    results = api.ablate(
+        None, {"data.dataset": moved}, workdir=tmp_path / "s", resume=True, seeds=2
+    )
+    assert results["trials"]["run"] == len(ran) == 4
+    assert api.ablate(workdir=tmp_path / "s", resume=True)["status"] == "finished"
+
+
+def test_a_target_in_another_unit_is_other_data(tmp_path):
+    def digest(scale):
+        rows = [["x", "y"], *([n % 7, scale * (n + 0.25)] for n in range(100))]
+        return load(write_table(tmp_path / "t.csv", rows), target="y").digest
+
+    assert digest(1) == digest(1) != digest(2)
+
+
+def test_a_plug_in_that_is_edited_during_a_study_is_not_pooled(tmp_path, monkeypatch):
+    plugin, start = tmp_path / "late.py", InThisProcess.start
+    plugin.write_text(COPY + "# as it was planned")
+    module = plugins.module_name(plugins.fingerprints([plugin])["late.py"])
+
+    def in_a_new_worker(self, waiting):
+        plugin.write_text(COPY + "# edited")
+        sys.modules.pop(module, None)
+        return start(self, waiting)
+
+    monkeypatch.setattr(InThisProcess, "start", in_a_new_worker)
+    with pytest.raises(InputError, match=r"late\.py has changed"):
+        study(tmp_path, "s", "  late: {model.block: again}\n", seeds=1, plugins=[plugin])
+
+
+def test_a_trial_that_cannot_run_exits_1_and_the_printed_command_finishes_the_study(
+    tmp_path, monkeypatch, capsys
+):
+    folder = tmp_path / "my study"
+    monkeypatch.setattr(InThisProcess, "mishaps", {"02_faster/seed_1": KeyboardInterrupt()})
+    with pytest.raises(InterruptError) as stop:
+        study(tmp_path, folder.name, FASTER, reuse="none")
+    printed = shlex.split(str(stop.value).partition("Continue with: ")[2])
+    assert printed[1:3] == ["-m", "ffn_lab.cli"] and "--reuse=none" in printed
+    InThisProcess.mishaps["02_faster/seed_1"] = RunError("It crashed.")
+    assert cli.main(printed[3:]) == 1 and "Some trials could not run" in capsys.readouterr().err
+    assert api.ablate(workdir=folder, resume=True)["status"] == "incomplete"
+    InThisProcess.mishaps.clear()
+    assert cli.main(printed[3:]) == 0
+
+
+def test_list_gives_every_run_and_trial_with_its_seed_rate_arm_and_scores(tmp_path, capsys):
+    results = study(tmp_path, "s", '  "=1+1": {train.learning_rate: 0.01}\n')
+    shutil.copytree(tmp_path / "s" / "trials" / "01_base" / "seed_1", tmp_path / "deep" / "run")
+    shutil.copytree(tmp_path / "deep" / "run", tmp_path / "broken")
+    (tmp_path / "broken" / "summary.json").write_text("{")
+    capsys.readouterr()
+    assert cli.main(["list", str(tmp_path)]) == 0
+    shown = [line.split()[1:3] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert shown == [["run", "unreadable"], ["run", "finished"], ["study", "finished"]]
+    for status in (0, 2):
+        assert cli.main(["list", str(tmp_path), f"--output={tmp_path / 'all.csv'}"]) == status
+    with (tmp_path / "all.csv").open() as file:
+        trials = [row for row in csv.DictReader(file) if row["kind"] == "trial"]
+    assert [(row["arm"], row["seed"], row["learning_rate"]) for row in trials] == [
+        (arm, seed, rate) for arm, rate in (("base", "0.003"), ("'=1+1", "0.01")) for seed in "01"
+    ]
+    values = [value for arm in results["arms"] for value in arm["values"]]
+    assert [float(row["validation"]) for row in trials] == values
