@@ -25,7 +25,7 @@ def cautions(results: Results) -> list[str]:
         if names:
             which = "all of them" if len(names) == len(results.arms) else "; ".join(names)
             notes.append(f"{meaning}: {which}.")
-    if any(d.limit in ("seeds", "rate") for d in results.differences):
+    if any(d.limit == "rate" or d.seeds_needed for d in results.differences):
         flag = "--seeds=auto"
         if results.max_seeds or results.seeds > 8:
             flag += f" --max_seeds={2 * results.seeds}"

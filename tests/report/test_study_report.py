@@ -12,8 +12,9 @@ from tensorboard.plugins import base_plugin
 from tensorboard.plugins.hparams import backend_context
 
 from ffn_lab import api
+from ffn_lab.records.results import Results
 from ffn_lab.records.run import MEASURES, BlockHealth
-from ffn_lab.report import profiles
+from ffn_lab.report import profiles, study_notes
 from tests import made_up
 
 NAME = "<b>=1+1"
@@ -32,6 +33,14 @@ def test_an_undecided_difference_says_how_many_seeds_would_settle_it(study):
     folder, results = study
     seeds = results["differences"][0]["seeds_needed"]
     assert f"Undecided after 2 seeds. About {seeds} would" in (folder / "results.md").read_text()
+
+
+def test_more_seeds_are_advised_only_where_some_number_would_do(study):
+    results = study[1]
+    hopeless = [difference | {"seeds_needed": None} for difference in results["differences"]]
+    for own, is_advised in ((results, True), (results | {"differences": hopeless}, False)):
+        notes = study_notes.cautions(Results.model_validate(own))
+        assert any("Resume the study" in note for note in notes) == is_advised
 
 
 def test_what_goes_into_a_paper_states_its_seeds_and_its_level(study):
