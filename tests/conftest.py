@@ -16,7 +16,7 @@ WITHOUT_TENSORFLOW = [Path(__file__).parent / name for name in ("studies", "repo
 os.environ.pop("TF_CONFIG", None)
 # Compiling takes most of the time of these tiny models, and optimising takes much of that.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-# Two test processes share two cores, where OpenMP's threads would spin while waiting for each other.
+# Two test processes share two cores, where OpenMP's waiting threads would take up both.
 os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
