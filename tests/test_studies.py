@@ -174,10 +174,10 @@ def test_a_study_survives_a_crash_and_an_interruption_and_its_memory_stays_flat(
 @pytest.mark.slow
 def test_no_worker_outlives_a_study_that_is_killed(tmp_path):
     """One worker is training, and the other is stuck in a plug-in and deaf to SIGTERM."""
-    deaf = f"signal.signal(15, signal.SIG_IGN); open('{tmp_path}/stuck', 'w'); time.sleep(600)"
-    (tmp_path / "stuck.py").write_text(
-        FRAGILE.replace("os._exit(9)", f"import signal, time; {deaf}")
-    )
+    # A step is traced outside the main thread, where only libc's signal() can be called.
+    deaf = "import ctypes, signal, time; ctypes.CDLL(None).signal(signal.SIGTERM, signal.SIG_IGN)"
+    stuck = f"{deaf}; open('{tmp_path}/stuck', 'w'); time.sleep(600)"
+    (tmp_path / "stuck.py").write_text(FRAGILE.replace("os._exit(9)", stuck))
     (tmp_path / "study.yaml").write_text(
         "tune: false\nseeds: 1\nmodel: residual\narms: {sound: {}, stuck: {model.block: fragile}}"
     )
