@@ -193,14 +193,15 @@ def test_trees_equal_scikit_learns_own_on_the_same_rows(tmp_path):
 
 @pytest.mark.slow
 def test_compare_cross_validates_stacks_against_a_linear_model_and_trees(tmp_path):
-    table = {"data.dataset": write_table(tmp_path / "shops.csv", shops()), "data.target": "kind"}
+    path = write_table(tmp_path / "shops.csv", shops(241))  # The folds differ in size.
+    table = {"data.dataset": path, "data.target": "kind"}
     small = {"model.depth": 1, "train.steps": 60, "train.learning_rate": 0.03}
     results = api.compare(None, table | small, folds=2, budget="params:20k", workdir=tmp_path / "s")
     names = [arm["name"] for arm in results["arms"]]
     assert names == ["plain", "residual", "mixer", "linear", "trees"] and results["split"] == "test"
     for arm in results["arms"]:
         tests = [summary_of(tmp_path / "s" / t["folder"])["test"] for t in arm["trials"]]
-        assert sum(test["examples"] for test in tests) == 240
+        assert sum(test["examples"] for test in tests) == 241
         assert arm["values"] == [test["accuracy"] for test in tests] and arm["mean"] > 0.7
         assert arm["balanced_accuracy"]["values"] == [test["balanced_accuracy"] for test in tests]
     page = (tmp_path / "s" / "report.html").read_text()

@@ -55,8 +55,12 @@ def interval(readings: tuple[Reading, ...], alpha: float, are_folds: bool) -> In
     if len(readings) < 2:
         return None
     values = np.array([reading.value for reading in readings])
-    spread = _spread(values, pulls := _pulls(readings), are_folds)
-    if pulls is not None:  # Even a perfect score could have been one row worse.
+    spread = _spread(values, pulls := _pulls(readings, are_folds), are_folds)
+    # Even a perfect score could have been one row worse.
+    if are_folds:
+        one_row = readings[0].resolution / len(readings)
+        spread = spread._replace(seeds=max(spread.seeds, one_row**2))
+    elif pulls is not None:
         spread = spread._replace(rows=max(spread.rows, readings[0].resolution ** 2))
     return spread.interval(alpha)
 
@@ -113,7 +117,7 @@ def verdict_of(bounds: Interval, rule: Rule) -> Verdict:
 
 def paired(arm: tuple[Reading, ...], baseline: tuple[Reading, ...], are_folds: bool) -> Spread:
     differences = np.array([a.value - b.value for a, b in zip(arm, baseline, strict=True)])
-    ours, theirs = _pulls(arm), _pulls(baseline)
+    ours, theirs = _pulls(arm, are_folds), _pulls(baseline, are_folds)
     pulls = None
     if ours is not None and theirs is not None:
         # Arms that were scored on different rows have independent luck.
@@ -168,7 +172,9 @@ def seeds_needed(
     return counts[place] if place < len(counts) else None
 
 
-def _pulls(readings: tuple[Reading, ...]) -> np.ndarray | None:
+def _pulls(readings: tuple[Reading, ...], are_folds: bool) -> np.ndarray | None:
+    if are_folds:  # Each has rows of its own, so the spread of their scores covers the rows.
+        return None
     pulls = [reading.pulls for reading in readings if reading.pulls is not None]
     return np.array(pulls) if len(pulls) == len(readings) and len(pulls[0]) > 1 else None
 
@@ -179,7 +185,7 @@ def _spread(values: np.ndarray, pulls: np.ndarray | None, are_folds: bool) -> Sp
     seeds = float((values - mean) @ (values - mean)) / max(1, count - 1) / count
     if are_folds:  # They share training rows, so the variance is larger (Nadeau and Bengio 2003).
         seeds *= 1 + count / max(1, count - 1)
-    if pulls is None or are_folds:
+    if pulls is None:
         return Spread(mean, seeds, 0.0, max(1, count - 1))
     parts, shared = pulls.shape[1], pulls.sum(0) / count
     total = float(shared @ shared)

@@ -137,3 +137,20 @@ def test_the_advised_seeds_allow_for_the_rows():
     alone, some, much = (stats.seeds_needed(1, 2, 0.05, rows=rows) for rows in (0, 0.05, 0.2))
     z = scipy.stats.norm.ppf([0.975, 0.8]).sum()
     assert alone < some == pytest.approx(4 / (1 / z**2 - 0.05), rel=0.1) and much is None
+
+
+@given(st.integers(0, 999), st.lists(st.integers(60, 62), min_size=2, max_size=6))
+def test_folds_of_any_sizes_are_judged_by_their_scores_alone(seed, sizes):
+    random, rule = np.random.default_rng(seed), RULE._replace(are_folds=True)
+    arms = [tuple(on_rows(random.random((1, size)))[0] for size in sizes) for _ in range(2)]
+    bare = [plain(fold.value for fold in arm) for arm in arms]
+    assert stats.compare(*arms, rule) == stats.compare(*bare, rule)
+    assert stats.interval(arms[0], 0.05, True) == stats.interval(bare[0], 0.05, True)
+
+
+def test_perfect_folds_are_no_certainty():
+    folds = tuple(on_rows(np.ones((1, size)), 1 / size)[0] for size in (69, 69, 69, 69, 68))
+    # The exact binomial interval of 344 out of 344 starts at 98.93%.
+    exact = scipy.stats.binomtest(344, 344).proportion_ci().low
+    assert stats.interval(folds, 0.05, True)[0] == pytest.approx(exact, abs=0.003)
+    assert stats.compare(folds, folds, RULE._replace(are_folds=True)).verdict == UNDECIDED
