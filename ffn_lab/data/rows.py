@@ -132,7 +132,9 @@ class Dataset:
         """For each example, which of up to MAX_PARTS independent parts of its split it is in."""
         units = np.arange(len(split))
         if self.units is not None:
-            units = np.unique(self.units[split.index], return_inverse=True)[1]
+            found, places = np.unique(self.units[split.index], return_inverse=True)
+            if len(found) > 1:  # One part would show no luck at all in the choice of rows.
+                units = places
         count = int(units.max()) + 1
         return units * min(count, MAX_PARTS) // count if self.is_ordered else units % MAX_PARTS
 

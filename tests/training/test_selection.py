@@ -70,3 +70,12 @@ def test_groups_and_neighbouring_windows_stay_in_one_part(tmp_path):
     text = load(verses(tmp_path))
     parts = text.parts(text.train)
     assert (np.diff(parts) >= 0).all() and parts[-1] == 199
+
+
+@pytest.mark.parametrize("setting", ["group", "time"])
+def test_a_split_of_one_group_or_time_is_divided_into_its_rows(tmp_path, setting):
+    header, *rows = shops(90)
+    rows = [[*header, "year"], *([*row, 2020 + place % 3] for place, row in enumerate(rows))]
+    path = write_table(tmp_path / "shops.csv", rows)
+    table = load(path, target="kind", **{setting: "year"})
+    assert sorted(table.parts(table.validation)) == list(range(30))
