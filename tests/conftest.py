@@ -45,7 +45,7 @@ def set_up_tensorflow():
 
 def share_trainers():
     """A session keeps its last compiled trainer. The tests keep them all, across sessions."""
-    from ffn_lab.layers import registry
+    from ffn_lab.system.names import REGISTERED
     from ffn_lab.workflows import session
 
     compile_trainer, trainers = session.compile_trainer, {}
@@ -53,13 +53,18 @@ def share_trainers():
     def shared(config, data, cluster):
         key = (
             session.compiled_as(config, data, cluster),
-            registry.USER_BLOCKS.get(config.model.block),
+            *(REGISTERED[kind][name] for kind, name in config.model.plugin_parts),
         )
         if key not in trainers:
             trainers[key] = compile_trainer(config, data, cluster)
         return trainers[key]
 
     session.compile_trainer = shared
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["FFN_LAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -129,6 +129,17 @@ def verses(folder):
     return folder / "verses.txt"
 
 
+def stories(count):
+    """Documents that all differ."""
+    random, words = np.random.default_rng(0), ["sun ", "moon ", "café\n", "<b> ", "the star's "]
+    return [f"{n}: " + "".join(random.choice(words, random.integers(5, 20))) for n in range(count)]
+
+
+def write_lines(path, documents):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    return path
+
+
 @contextlib.contextmanager
 def serving(folder):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)

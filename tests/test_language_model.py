@@ -1,36 +1,67 @@
-"""The transformer on text."""
+"""The language models: the transformer on characters, and the Llama on subwords."""
 
 import json
 import math
+import shutil
 
 import keras
 import numpy as np
 import pytest
-import tensorflow_datasets as tfds
-from hypothesis import given
-from hypothesis import strategies as st
+import tensorflow as tf
 from scipy.special import log_softmax, softmax
 
 from ffn_lab import api, cli, layers
-from ffn_lab.config import DataConfig, precedence
+from ffn_lab.config import precedence
 from ffn_lab.data import sources
-from ffn_lab.data.text import tokenizers, windows
+from ffn_lab.data.text import tokenizers
 from ffn_lab.errors import InputError
-from ffn_lab.layers.attention import SelfAttention
+from ffn_lab.layers.attention import GroupedAttention, SelfAttention
 from ffn_lab.models import builder
-from ffn_lab.probes import weights
+from ffn_lab.models.decoding import Decoder
+from ffn_lab.probes import analysis, weights
 from ffn_lab.probes.taps import Anatomy
 from ffn_lab.records.folders import RunFolder
 from ffn_lab.records.spec import DataSpec
-from tests.support import assert_keeps_keys, ready, serving, summary_of, take_steps, verses
+from ffn_lab.studies import commands
+from tests.support import (
+    InThisProcess,
+    assert_keeps_keys,
+    everything,
+    feed,
+    last_weights,
+    metrics,
+    ready,
+    stories,
+    summary_of,
+    take_steps,
+    verses,
+    write_lines,
+)
 
 SMALL = {"model.width": 16, "model.depth": 1, "model.heads": 2, "model.context": 12}
 SPEC = DataSpec(name="toy", input_shape=(12,), classes=tuple("abcdefg"), tokens="characters")
 
 
+LLAMA = {"model.name": "llama", "model.kv_heads": 1, "model.qk_norm": True, "model.tie_head": True}
+VARIANTS = [
+    {},
+    {"model.block": "swiglu", "model.norm_position": "post"},
+    LLAMA,
+    {
+        "model.name": "llama",
+        "model.width": 14,
+        "model.wiring": "parallel",
+        "model.share_blocks": True,
+    },
+]
+
+
+def small_model(**changes):
+    return precedence.resolve(SMALL | {"data.dataset": "any.txt"} | changes).model
+
+
 def small_core(**changes):
-    config = precedence.resolve(SMALL | {"data.dataset": "any.txt"} | changes)
-    core = builder.build_core(config.model, SPEC, seed=0)
+    core = builder.build_core(small_model(**changes), SPEC, seed=0)
     random = np.random.default_rng(0)
     core.set_weights([random.normal(0, 0.5, w.shape) for w in core.get_weights()])
     return core
@@ -60,7 +91,7 @@ def test_causal_attention_equals_its_formula():
     )
 
 
-@pytest.mark.parametrize("changes", [{}, {"model.block": "swiglu", "model.norm_position": "post"}])
+@pytest.mark.parametrize("changes", VARIANTS)
 def test_no_output_depends_on_a_later_token(changes):
     core = small_core(**changes, **{"model.depth": 2})
     ids = np.random.default_rng(0).integers(7, size=(1, 12))
@@ -72,10 +103,12 @@ def test_no_output_depends_on_a_later_token(changes):
 
 
 @layers.register_block("peeking")
+@layers.register_norm("peeking")
+@layers.register_token_mixer("peeking")
 class Peeking(keras.layers.Layer):
     """It leaks only once training has moved its scale from zero."""
 
-    def __init__(self, hidden, **kwargs):
+    def __init__(self, hidden=None, **kwargs):
         super().__init__(**kwargs)
         self.scale = self.add_weight((), "zeros")
 
@@ -90,6 +123,12 @@ class Peeking(keras.layers.Layer):
         ({"model.name": "residual"}, "see the ones after it"),
         ({"model.token_mixing": "pool"}, "see the ones after it"),
         ({"model.block": "peeking"}, "see the ones after it"),
+        ({"model.norm": "peeking"}, "norm peeking lets a token see"),
+        ({"model.token_mixing": "peeking"}, "token mixer peeking lets a token see"),
+        ({"model.block": "ffn,peeking", "model.depth": 2}, "see the ones after it"),
+        ({"model.kv_heads": 3}, "must divide"),
+        ({"data.tokens": "bpe:100"}, "from 257"),
+        ({"data.encoding": "klingon"}, "text encoding"),
         ({"data.mixup": 0.2}, "does not apply to a text"),
         ({"model.context": 9000}, "too few"),
         ({"data.dataset": "absent.txt"}, "no folder or file"),
@@ -101,58 +140,6 @@ def test_what_cannot_work_on_text_is_refused(tmp_path, changes, cause):
             None, SMALL | {"data.dataset": verses(tmp_path)} | changes, workdir=tmp_path / "run"
         )
     assert not (tmp_path / "run").exists()
-
-
-@given(
-    st.text("abé\n", min_size=60, max_size=300),
-    st.integers(1, 20),
-    st.sampled_from(["characters", "bytes"]),
-)
-def test_the_last_tenth_is_held_out_and_each_of_its_tokens_is_predicted_once(
-    content, context, kind
-):
-    content = f"ab{content}".encode()
-    data = windows.dataset("toy", "", content, kind, context)
-    ids = tokenizers.tokenizer_of(data.spec).encode(content)
-    cut = int(0.9 * len(ids))
-    validation, test = (split.labels[split.labels >= 0] for split in (data.validation, data.test))
-    assert [*validation, *test] == list(ids[cut:]) and abs(len(validation) - len(test)) <= 1
-    last = np.array([len(data.train) - 1])
-    assert [*data.train.take(last)[0], data.train.labels[-1, -1]] == list(
-        ids[cut - context - 1 : cut]
-    )
-    assert tokenizers.tokenizer_of(data.spec).decode(ids).encode() == content
-
-
-def test_a_mark_and_line_ends_make_no_difference_and_another_encoding_is_named():
-    clean = "café au lait\n" * 20
-    specs = [
-        windows.dataset("toy", "", content, "characters", 4).spec
-        for content in (
-            clean.encode(),
-            clean.encode("utf-8-sig"),
-            clean.replace("\n", "\r\n").encode(),
-        )
-    ]
-    assert specs[0] == specs[1] == specs[2]
-    with pytest.raises(InputError, match="not UTF-8"):
-        windows.dataset("toy", "", clean.encode("cp1252"), "characters", 4)
-
-
-def test_tfds_gives_the_same_data_as_the_file(tmp_path, monkeypatch):
-    content = "".join(np.random.default_rng(0).choice(list("abc \n"), 2000)).encode()
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "input.txt").write_bytes(content)
-    with serving(tmp_path / "site") as port:
-        original = tfds.download.DownloadManager.download
-        url = f"http://127.0.0.1:{port}/input.txt"
-        monkeypatch.setattr(
-            tfds.download.DownloadManager, "download", lambda self, _: original(self, url)
-        )
-        data, _ = sources.load(DataConfig(dataset="tiny_shakespeare", data_dir=str(tmp_path)))
-    assert (
-        data.spec.fingerprint == windows.dataset("", "", content, "characters", 64).spec.fingerprint
-    )
 
 
 def test_the_loss_is_that_of_the_saved_model_and_nears_the_texts_entropy(run):
@@ -209,3 +196,121 @@ def test_a_unit_that_writes_a_tokens_direction_promotes_it():
     net = Anatomy(core)
     net.blocks[1].branch.down.kernel.assign(np.outer(np.arange(64) == 9, np.arange(16) == 4))
     assert weights.promoted_tokens(net, net.blocks[1], unit=9, count=1) == [4]
+
+
+def test_rotary_scores_depend_on_distance_alone_even_far_out_in_bfloat16():
+    x = np.random.default_rng(0).normal(size=(1, 5, 8)).astype("float32")
+    layer = GroupedAttention(2, rotary_base=100, causal=True, dtype="mixed_bfloat16")
+    layer.build(x.shape)
+    near, far = (layer._heads(tf.cast(x, tf.bfloat16), start) for start in (0, 3001))
+    scores = [np.float32(q) @ np.float32(k).swapaxes(2, 3) for q, k, _ in (near, far)]
+    np.testing.assert_allclose(*scores, atol=0.1)
+    assert np.abs(np.float32(near[0]) - np.float32(far[0])).max() > 1
+
+
+@pytest.mark.parametrize("changes", VARIANTS)
+def test_cached_logits_equal_uncached_ones_also_once_the_window_slides(changes):
+    core = small_core(**changes, **{"model.depth": 2})
+    decoder, fed = Decoder(core, small_model(**changes)), []
+    step, decoder._step = decoder._step, lambda new, *rest: fed.append(new.size) or step(new, *rest)
+    ids = np.random.default_rng(0).integers(7, size=14).tolist()
+    for end in (3, 4, 11, 12, 13, 14, 2):
+        expected = core(np.array([ids[:end][-12:]]))[0, -1]
+        np.testing.assert_allclose(decoder.logits(ids[:end]), expected, atol=1e-4)
+    assert fed == [3, 1, 7, 1, 12, 12, 2]
+
+
+def test_more_tokens_than_the_context_are_refused_also_in_a_graph():
+    core, ids = small_core(**LLAMA), np.zeros((1, 13), np.int32)
+    with pytest.raises(ValueError, match="context of 12 tokens, and got 13"):
+        core(ids)
+    traced = tf.function(core, input_signature=[tf.TensorSpec((1, None), tf.int32)])
+    assert traced(ids[:, :12]).shape == (1, 12, 7)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        traced(ids)
+
+
+def test_parallel_wiring_follows_its_formula_in_the_model_and_in_the_probes():
+    core = small_core(**{"model.wiring": "parallel"})
+    net, ids = Anatomy(core), np.arange(12)[None] % 7
+    x, block = net.stem(ids), core.get_layer("block_1")
+    a, f = (half.branch(half.norms[0](x)) for half in (block.tokens, block.channels))
+    for logits in (core(ids), net.rest(x, 0), net.head(list(net.taps(x))[-1].output)):
+        np.testing.assert_allclose(logits, net.head(x + a + f), atol=1e-5)
+    expected = [analysis.Outcomes.of(net.head(x + own), ids[0]).losses.mean() for own in (f, a)]
+    assert analysis.loss_without_each(net, analysis.Sample(ids, ids, 1)) == pytest.approx(expected)
+
+
+def test_lists_repeat_over_the_depth_and_shared_weights_count_once():
+    shape = SMALL | {"model.depth": 4, "model.tie_head": True}
+    attention, norms, table = 4 * 16 * 16, 2 * 16, 50 * 16
+    rest = 4 * (attention + norms) + 16 + table
+    for changes, feedforward in (
+        ({"model.block": ["ffn", "none"], "model.expansion": 2}, 2 * 2 * 16 * 32 - 2 * 16),
+        ({"model.block": "FFN, swiglu", "model.expansion": "1,3"}, 2 * 16 * (2 * 16 + 3 * 32)),
+        ({"model.block": "ffn", "model.share_blocks": True}, 2 * 16 * 64),
+    ):
+        assert api.describe("llama", shape | changes, classes=50)["params"] == rest + feedforward
+
+
+def test_smoothed_ids_give_the_loss_of_smoothed_one_hot_targets(tmp_path):
+    changes = SMALL | LLAMA | {"data.dataset": str(verses(tmp_path)), "train.label_smoothing": 0.2}
+    trainer, run, core = ready(changes | {"model.init": "he"})
+    batch, rates = feed(trainer, run, range(1))
+    ids, labels = batch.inputs[0, 0, 0], batch.labels[0, 0, 0]
+    loss = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=0.2)
+    expected = loss(np.eye(len(run.data.spec.classes))[labels], core(ids))
+    assert trainer.train(batch, rates, 0).loss[0] == pytest.approx(float(expected), rel=1e-6)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    changes = SMALL | LLAMA | {"model.depth": 2, "model.share_blocks": True, "train.steps": 40}
+    changes |= {"data.tokens": "bpe:290", "train.checkpoint_every": 20, "probes.count": 1}
+    corpus = write_lines(folder / "tales.jsonl", stories(200))
+    api.train(None, changes | {"data.dataset": corpus}, workdir=folder / "run")
+    return folder / "run"
+
+
+def test_bits_per_byte_are_those_of_the_saved_model_without_the_separators(llama):
+    data, _ = sources.load(RunFolder(llama).config().data, context=12)
+    model, summary = keras.saving.load_model(llama / "model.keras"), summary_of(llama)
+    assert model.count_params() == summary["params"]  # Still tied, and still shared.
+    labels, logits = data.test.labels, model(everything(data.test))
+    is_text = (labels >= 0) & (labels != data.spec.separator)
+    nats = -np.take_along_axis(log_softmax(logits, -1), labels[..., None], -1)[is_text].sum()
+    size = len(data.tokenizer.decode(labels[is_text]).encode())
+    assert (labels == data.spec.separator).any()
+    assert summary["test"]["bits_per_byte"] == pytest.approx(nats / math.log(2) / size, rel=1e-4)
+
+
+def test_a_run_keeps_its_tokenizer_for_resuming_predicting_and_fine_tuning(llama, tmp_path):
+    run = shutil.copytree(llama, tmp_path / "run")
+    for name in ("summary.json", "model.keras", "checkpoints/step_000000040.npz"):
+        (run / name).unlink()
+    api.train(workdir=run, resume=True)
+    assert (last_weights(run), metrics(run)) == (last_weights(llama), metrics(llama))
+    assert api.predict(run, "雪 " * 40, length=3)["predictions"][0]["continuation"]
+    assert len(api.inspect(run)["blocks"]) == 4
+    tuning = {"model.init_from": run, "train.steps": 1, "probes.enabled": False}
+    api.train(None, tuning | {"data.dataset": verses(tmp_path)}, workdir=tmp_path / "tuned")
+    assert RunFolder(tmp_path / "tuned").spec().classes == RunFolder(run).spec().classes
+    (run / "tokenizer.json").write_text(tokenizers.trained_bpe(["another text"], 290))
+    with pytest.raises(InputError, match="does not fit the run"):
+        api.predict(run, "sun")
+
+
+def test_arms_with_different_tokens_are_compared_in_bits_per_byte(tmp_path, monkeypatch):
+    """No model can beat 3 bits a byte on 8 symbols at random, and a trained one comes close."""
+    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    text = "".join(np.random.default_rng(0).choice(list("abcdefgh"), 200_000))
+    (tmp_path / "noise.txt").write_text(text)
+    (tmp_path / "tokens.yaml").write_text("grid: {data.tokens: [characters, 'bpe:300']}")
+    changes = SMALL | {"model.name": "llama", "data.dataset": tmp_path / "noise.txt"}
+    changes |= {"train.steps": 200, "train.learning_rate": 0.02, "probes.enabled": False}
+    results = api.ablate(tmp_path / "tokens.yaml", changes, seeds=2, workdir=tmp_path / "out")
+    characters, subwords = (arm["mean"] for arm in results["arms"])
+    assert results["metric"] == "bits_per_byte"
+    assert 2.99 < characters < 3.1 and 2.99 < subwords < 3.4
+    assert "bits per byte" in (tmp_path / "out" / "results.md").read_text()

@@ -3,3 +3,5 @@ train:
   batch_size: 12
   steps: 2000
   label_smoothing: 0.0
+data:
+  evaluation_bytes: 250000

@@ -9,8 +9,8 @@ from ffn_lab.config import precedence, settings
 from ffn_lab.config.kinds import is_table
 from ffn_lab.config.schema import Config, ModelConfig
 from ffn_lab.config.settings import Settings
-from ffn_lab.errors import InputError
-from ffn_lab.system import plugins
+from ffn_lab.errors import InputError, suggestion
+from ffn_lab.system import names, plugins
 from ffn_lab.system.console import warn
 
 PathLike = str | Path
@@ -18,6 +18,7 @@ PathLike = str | Path
 FREE_ON_RESUME = ("runtime.", "train.checkpoint_", "train.keep_", "data.data_dir", "data.stream")
 # How to read a file, which may be another one than the model was trained on.
 _OF_THE_FILE = tuple(f"data.{k}" for k in ("dataset", "target", "missing", "decimal", "day_first"))
+_OF_THE_FILE += ("data.text_field", "data.encoding", "data.evaluation_bytes")
 
 
 def gather(
@@ -29,10 +30,10 @@ def gather(
     settings.check_keys(direct)
     if model is not None:
         direct["model.name"] = model
-    names = {
+    models = {
         str(layer["model.name"]).lower() for layer in (from_file, direct) if "model.name" in layer
     }
-    if len(names) > 1:
+    if len(models) > 1:
         raise InputError(
             f"{file} is for the model {from_file['model.name']}, and its settings would override "
             f"those of {direct['model.name']}. Leave out --model, or the file's model.name."
@@ -44,12 +45,25 @@ def new_config(given: Settings, plugin_files: Sequence[PathLike]) -> Config:
     config = precedence.resolve(given)
     for name in plugins.changed(config.plugins, plugin_files):
         warn(f"The plug-in {name} has changed since these settings were stored.")
-    preset = precedence.preset(config.model.name, config.data.dataset)
+    if not plugin_files:
+        check_names(config.model)
+    preset = precedence.preset(config.model.name, precedence.kind_given(given))
     for key in sorted(config.model.unused):
         usual = preset.get(f"model.{key}", getattr(ModelConfig(), key))
         if getattr(config.model, key) != getattr(ModelConfig.model_validate({key: usual}), key):
             warn(f"model.{key} has no effect on this {config.model.name} model.")
     return config.model_copy(update={"plugins": plugins.fingerprints(plugin_files)})
+
+
+def check_names(model: ModelConfig) -> None:
+    """Refuse a part that is neither the lab's own nor one that a plug-in has registered so far."""
+    for key, name in model.plugin_parts:
+        if name not in names.REGISTERED[key]:
+            hint = suggestion(name, [*names.BUILT_IN[key], *names.REGISTERED[key]])
+            raise InputError(
+                f"There is no {key.replace('_', ' ')} named {name}, for model.{key}. {hint} "
+                "Your own needs --plugin=FILE."
+            )
 
 
 def resumed_config(stored: Config, given: Settings, plugin_files: Sequence[PathLike]) -> Config:
@@ -86,7 +100,10 @@ def reopened_config(
     for name in plugins.changed(stored.plugins, plugin_files):
         warn(f"The plug-in {name} has changed since this run was trained.")
     free = (*FREE_ON_RESUME, *_OF_THE_FILE, "train.batch_size", "train.precision", *also_free)
-    if "data.dataset" in given and is_table(given["data.dataset"]) != is_table(stored.data.dataset):
+    is_new = "data.dataset" in given
+    if is_new and stored.model.window:
+        given = {"data.encoding": None} | given  # The old file's would garble a new one in silence.
+    elif is_new and is_table(given["data.dataset"]) != is_table(stored.data.dataset):
         what = "a" if is_table(stored.data.dataset) else "no"
         raise InputError(f"The model reads {what} table, unlike {given['data.dataset']}.")
     if fixed := [key for key in given if not key.startswith(free)]:
@@ -101,7 +118,7 @@ def _same(key: str, stored: Any, given: Any) -> bool:
     """Whether a given value is one that was resolved to the stored one."""
     if given in (None, "auto") and stored is not None:
         return key in _FILLED_IN
-    if key in ("data.dataset", "model.init_from"):
+    if key in ("data.dataset", "data.tokens", "model.init_from"):
         path = os.path.realpath(os.path.expanduser(given))
         linked = os.path.join(os.path.realpath(os.path.dirname(given)), os.path.basename(given))
         return stored in (given, path, linked, given.lower().replace("-", "_"))

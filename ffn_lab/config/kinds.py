@@ -4,8 +4,10 @@ The kind chooses the defaults in configs/. Nothing is refused here: the loader d
 """
 
 import contextlib
+import itertools
 import os
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +17,12 @@ from ffn_lab.errors import InputError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
 ARRAY_SUFFIXES = (".npz", ".npy")
+DEFAULT_TEXT = "tiny_shakespeare"
+_TEXT_FORMS = {
+    "plain": (".txt", ".text", ".md", ".rst"),
+    "lines": (".jsonl", ".ndjson"),
+    "parquet": (".parquet", ".pq"),
+}
 _MAX_CHANNELS = 4
 _MIN_IMAGE_SIDE = 8
 
@@ -24,9 +32,34 @@ class Header(NamedTuple):
     dtype: np.dtype
 
 
-def is_text(dataset: object) -> bool:
-    name = str(dataset).strip().lower()
-    return name.endswith((".txt", ".text", ".md")) or name.replace("-", "_") == "tiny_shakespeare"
+def text_form(path: object) -> str | None:
+    """plain, lines (of JSON) or parquet, by a file's name. None for any other name."""
+    name = str(path).strip().lower().removesuffix(".gz")
+    return next((form for form, ends in _TEXT_FORMS.items() if name.endswith(ends)), None)
+
+
+def names_a_text(dataset: object) -> bool:
+    is_shakespeare = str(dataset).strip().lower().replace("-", "_") == DEFAULT_TEXT
+    return is_shakespeare or text_form(dataset) in ("plain", "lines")
+
+
+def visible_files(folder: Path) -> Iterator[Path]:
+    """All files under a folder but the hidden ones, in a fixed order."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+
+
+def _holds_texts(dataset: object) -> bool:
+    """A folder of images may have a README, or a caption for each image."""
+    if dataset in (None, "digits", "fashion_mnist"):
+        return False
+    first = list(itertools.islice(visible_files(Path(os.path.expanduser(str(dataset)))), 1000))
+    return sum(map(names_a_text, first)) > 2 / 3 * len(first)
+
+
+def is_parquet(dataset: object) -> bool:
+    return text_form(dataset) == "parquet"
 
 
 def is_table(dataset: object) -> bool:
@@ -39,7 +72,7 @@ def is_arrays(dataset: object) -> bool:
 
 def kind_of(dataset: object) -> str:
     """text, table, vectors, signals, colour or images."""
-    if is_text(dataset):
+    if names_a_text(dataset) or _holds_texts(dataset):
         return "text"
     if is_table(dataset):
         return "table"

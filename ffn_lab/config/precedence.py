@@ -7,7 +7,7 @@ what the user gave.
 from pathlib import Path
 
 from ffn_lab.config.kinds import kind_of
-from ffn_lab.config.schema import TREES, Config
+from ffn_lab.config.schema import SEES_LATER_TOKENS, TREES, Config
 from ffn_lab.config.settings import Settings, read, validate
 from ffn_lab.errors import InputError, suggestion
 
@@ -21,41 +21,50 @@ _IN_A_STUDY: Settings = {"probes.count": 1, "probes.images": False, "train.evalu
 
 def resolve(given: Settings, *, in_study: bool = False) -> Config:
     """In a study a preset gives only its architecture, so that all arms share one recipe."""
-    dataset = given.get("data.dataset")
-    chosen = preset(given.get("model.name") or default_model(dataset), dataset)
-    base = (
-        _IN_A_STUDY | recipe(dataset) | _architecture(chosen)
-        if in_study
-        else recipe(dataset) | chosen
-    )
-    return validate(base | layered(given) | {"model.name": chosen["model.name"]})
+    kind = kind_given(given)
+    chosen = preset(given.get("model.name") or default_model(kind), kind)
+    base = _IN_A_STUDY | recipe(kind) | _architecture(chosen) if in_study else recipe(kind) | chosen
+    config = validate(base | layered(given) | {"model.name": chosen["model.name"]})
+    if kind == "text" and not config.model.window:  # Only now is a folder known to hold texts.
+        raise InputError(SEES_LATER_TOKENS.format(f"model.stem={config.model.stem}"))
+    return config
 
 
-def preset(name: object, dataset: object = None) -> Settings:
+def kind_given(given: Settings) -> str:
+    """The kind of data. It is a text, whatever its name, if the user's model reads nothing else."""
+    name = given.get("model.name")
+    stem = given.get("model.stem") or (name and _preset_file(name).get("model.stem"))
+    is_text = str(stem).lower() == "tokens" or given.get("data.text_field")
+    return "text" if is_text else kind_of(given.get("data.dataset"))
+
+
+def preset(name: object, kind: str = "images") -> Settings:
     """A model's settings, with what the folder for the kind of data changes in them."""
-    presets = {path.stem: path for path in (CONFIGS / "models").glob("*.yaml")}
-    known, kind = str(name).strip().lower(), kind_of(dataset)
-    if known not in presets:
-        raise InputError(f"There is no model named {name}. {suggestion(known, presets)}")
-    chosen = read(presets[known]) | {"model.name": known}
+    chosen = _preset_file(name)
     # A network's own recipe was tuned on images.
     if kind not in ("images", "colour") and chosen.get("model.block") != TREES:
         chosen = _architecture(chosen)
     if kind == "text" and chosen.get("model.stem") == "patches":
         chosen["model.stem"] = "tokens"
-    changes = CONFIGS / "models" / kind / f"{known}.yaml"
+    changes = CONFIGS / "models" / kind / f"{chosen['model.name']}.yaml"
     return chosen | (read(changes) if changes.exists() else {})
 
 
-def default_model(dataset: object) -> str:
-    defaults = {"text": "transformer", "table": "residual", "vectors": "residual"}
-    return defaults.get(kind_of(dataset), "mixer")
+def default_model(kind: str) -> str:
+    return {"text": "transformer", "table": "residual", "vectors": "residual"}.get(kind, "mixer")
 
 
-def recipe(dataset: object) -> Settings:
+def recipe(kind: str) -> Settings:
     """The defaults that follow from the kind of data."""
-    path = CONFIGS / "recipes" / f"{kind_of(dataset)}.yaml"
+    path = CONFIGS / "recipes" / f"{kind}.yaml"
     return read(path) if path.exists() else {}
+
+
+def _preset_file(name: object) -> Settings:
+    presets = {path.stem: path for path in (CONFIGS / "models").glob("*.yaml")}
+    if (known := str(name).strip().lower()) not in presets:
+        raise InputError(f"There is no model named {name}. {suggestion(known, presets)}")
+    return read(presets[known]) | {"model.name": known}
 
 
 def layered(*layers: Settings) -> Settings:

@@ -1,21 +1,36 @@
 """The validated settings of a run. docs/settings.md explains each."""
 
+import codecs
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    TypeAdapter,
+    model_validator,
+)
 
-from ffn_lab.config.kinds import is_table, is_text
+from ffn_lab.config.kinds import is_arrays, is_parquet, is_table, names_a_text
+from ffn_lab.system import names
 
 # Settings name the baseline of gradient-boosted trees by this value of `model.block`.
 TREES = "trees"
 MAX_EXPANSION = 1024
-_SYNONYMS = {"before": "pre", "after": "post", "around": "sandwich", "layernorm": "layer"}
-_SYNONYMS |= {"rmsnorm": "rms", "swish": "silu", "squared_relu": "relu2"}
+MAX_DEPTH = 512
+SEES_LATER_TOKENS = (
+    "{} would let a token see the ones after it, which it has to predict. On text, use "
+    "--model=llama or --model=transformer."
+)
+VOCABULARIES = range(257, 1_000_001)  # A BPE starts from the bytes and a separator.
 
 
 def _word(value: Any) -> Any:
     word = "none" if value is None else str(value).strip().lower()
-    return _SYNONYMS.get(word, word)
+    return names.SYNONYMS.get(word, word)
 
 
 def _number(value: Any) -> Any:
@@ -40,6 +55,60 @@ def _names(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, int | float) else value
 
 
+def _blocks(value: Any) -> Any:
+    """`FFN, moe` and a list of the two both give `ffn,moe`."""
+    is_list = isinstance(value, list | tuple)
+    if not is_list and _word(value) in names.REGISTERED["block"]:
+        return _word(value)
+    words = [_word(word) for word in (value if is_list else _word(value).split(","))]
+    if not all(words) or not words:
+        raise ValueError("should be a block's name, or a list of them")
+    return ",".join(words[:1] if len(set(words)) == 1 else words)
+
+
+def _expansion(value: Any) -> Any:
+    """Reads `4` as a number, and `2,4` as a list."""
+    listed = value.split(",") if isinstance(value, str) else value
+    values = _EXPANSIONS.validate_python(listed if isinstance(listed, list | tuple) else [listed])
+    return values[0] if len(set(values)) == 1 else values
+
+
+def _positions(value: Any) -> Any:
+    if (word := _word(value)) in ("rotary", "rope"):
+        return "rotary"
+    try:
+        return TypeAdapter(bool).validate_python({"learned": True, "none": False}.get(word, value))
+    except ValueError:
+        raise ValueError("should be true (learned), false or rotary") from None
+
+
+def _tokens(value: Any) -> Any:
+    text = str(value).strip()
+    kind, _, rest = (part.strip() for part in text.partition(":"))
+    if text.lower().endswith(".json"):
+        return text
+    if text.lower() in ("characters", "bytes"):
+        return text.lower()
+    if kind.lower() == "hf" and rest:
+        return f"hf:{rest}"
+    if kind.lower() == "bpe" and re.fullmatch("[0-9]{1,9}", rest) and int(rest) in VOCABULARIES:
+        return f"bpe:{int(rest)}"
+    raise ValueError(
+        f"should be characters, bytes, bpe:SIZE with a size from {VOCABULARIES[0]} to a million, "
+        "hf:OWNER/NAME or a tokenizer's .json file"
+    )
+
+
+def _encoding(value: Any) -> Any:
+    if _number(value) is None:
+        return None
+    try:
+        "a".encode(str(value))  # Some codecs, such as zlib, are not for text.
+        return codecs.lookup(str(value)).name
+    except (LookupError, UnicodeError):
+        raise ValueError("should name a text encoding, such as cp1252 or shift_jis") from None
+
+
 Word = BeforeValidator(_word)
 Number = BeforeValidator(_number)
 Size = Annotated[int, Number, Field(ge=1, le=1_000_000)]
@@ -53,9 +122,13 @@ Extent = Annotated[Annotated[tuple[Size, ...], Field(min_length=1, max_length=2)
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Choice = Annotated[bool | None, BeforeValidator(lambda value: None if value == "auto" else value)]
+# For where no plug-in can add one.
 Activation = Annotated[
     Literal["gelu", "gelu_tanh", "relu", "relu2", "silu", "tanh", "sigmoid", "none"], Word
 ]
+_EXPANSIONS: TypeAdapter[tuple[float, ...]] = TypeAdapter(
+    Annotated[tuple[Annotated[Positive, Field(le=MAX_EXPANSION)], ...], Field(min_length=1)]
+)
 
 
 class Section(BaseModel):
@@ -70,22 +143,26 @@ class ModelConfig(Section):
     patch: Extent = None
     patch_count: Annotated[Size, Field(le=4096)] = 16
     patch_overlap: Annotated[int, Number, Field(ge=0, le=256)] = 0
-    positions: bool = False
+    positions: Annotated[bool | Literal["rotary"], BeforeValidator(_positions)] = False
+    rotary_base: Annotated[Positive, Field(gt=1)] = 10_000.0
     embedding: Annotated[Size, Field(le=1024)] = 8
     width: Size = 128
-    depth: Annotated[int, Number, Field(ge=0, le=512)] = 2
-    hidden: Annotated[tuple[Size, ...], Sizes, Field(max_length=512)] = ()
-    block: Annotated[str, Word] = "ffn"
+    depth: Annotated[int, Number, Field(ge=0, le=MAX_DEPTH)] = 2
+    hidden: Annotated[tuple[Size, ...], Sizes, Field(max_length=MAX_DEPTH)] = ()
+    block: Annotated[str, BeforeValidator(_blocks)] = "ffn"
     block_args: dict[str, JsonValue] = {}
-    expansion: Annotated[Positive, Field(le=MAX_EXPANSION)] = 4.0
-    activation: Activation = "gelu"
-    token_mixing: Annotated[
-        Literal["none", "mlp", "linear", "gating", "pool", "attention"], Word
-    ] = "none"
+    share_blocks: bool = False
+    expansion: Annotated[float | tuple[float, ...], BeforeValidator(_expansion)] = 4.0
+    activation: Annotated[str, Word] = "gelu"
+    bias: bool = True
+    token_mixing: Annotated[str, Word] = "none"
+    wiring: Annotated[Literal["serial", "parallel"], Word] = "serial"
     token_hidden: Size = 64
     heads: Annotated[Size, Field(le=1024)] = 4
+    kv_heads: Annotated[Size | None, Number] = None
+    qk_norm: bool = False
     context: Annotated[Size, Field(le=65536)] = 64
-    norm: Annotated[Literal["layer", "rms", "none"], Word] = "layer"
+    norm: Annotated[str, Word] = "layer"
     norm_position: Annotated[Literal["pre", "post", "sandwich"], Word] = "pre"
     norm_epsilon: Positive = 1e-6
     skip: bool = True
@@ -95,6 +172,7 @@ class ModelConfig(Section):
     init: Annotated[Literal["glorot", "lecun", "he", "orthogonal", "normal"], Word] = "glorot"
     zero_branch: bool = False
     zero_head: bool = False
+    tie_head: bool = False
     init_from: Annotated[str, Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
@@ -113,14 +191,64 @@ class ModelConfig(Section):
         if self.stem == "flatten" and (self.token_mixing != "none" or self.positions):
             key = "positions" if self.positions else "token_mixing"
             raise ValueError(f"model.{key} needs tokens. Set model.stem=patches, or use the mixer.")
-        if self.stem == "tokens" and self.token_mixing not in ("attention", "none"):
-            raise ValueError(
-                f"model.token_mixing={self.token_mixing} would let a token see the ones after it, "
-                "which it has to predict. On text, use --model=transformer."
-            )
+        if self.stem == "tokens" and self.token_mixing in ("mlp", "linear", "gating", "pool"):
+            raise ValueError(SEES_LATER_TOKENS.format(f"model.token_mixing={self.token_mixing}"))
         if self.block == "dense" and self.stem != "flatten":
             raise ValueError("model.block=dense is the classic MLP. It needs model.stem=flatten.")
         return self
+
+    @model_validator(mode="after")
+    def _backbone_can_work(self) -> Self:
+        for key, values in (("block", self.blocks), ("expansion", self.expansions)):
+            if len(values) > max(1, self.depth):
+                raise ValueError(
+                    f"model.{key} lists {len(values)} values, and model.depth is {self.depth}. "
+                    "Shorten the list, or raise the depth."
+                )
+        if len(self.blocks) > 1 and (whole := {"dense", TREES} & set(self.blocks)):
+            raise ValueError(f"model.block={min(whole)} is a whole model, and cannot be in a list.")
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(
+                f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}."
+            )
+        if self.positions == "rotary" and self.token_mixing not in ("attention", "none"):
+            raise ValueError(
+                "model.positions=rotary acts inside the lab's attention, and not in "
+                f"model.token_mixing={self.token_mixing}. Set model.positions to true or false."
+            )
+        if self.tie_head and self.stem != "tokens":
+            raise ValueError("model.tie_head needs token embeddings, which only a text has.")
+        if self.wiring == "parallel" and self.norm_position == "post":
+            raise ValueError("model.wiring=parallel needs model.norm_position=pre or sandwich.")
+        return self
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        """The names that repeat over the depth."""
+        is_one = self.block in names.REGISTERED["block"]
+        return (self.block,) if is_one else tuple(self.block.split(","))
+
+    @property
+    def expansions(self) -> tuple[float, ...]:
+        return self.expansion if isinstance(self.expansion, tuple) else (self.expansion,)
+
+    @property
+    def window(self) -> int | None:
+        """The context, for a model that reads text."""
+        return self.context if self.stem == "tokens" else None
+
+    @property
+    def plugin_parts(self) -> list[tuple[str, str]]:
+        """The setting and the name of each part that is not the lab's own."""
+        chosen = [("block", name) for name in dict.fromkeys(self.blocks)]
+        chosen += [(key, getattr(self, key)) for key in ("activation", "norm", "token_mixing")]
+        found = [
+            (key, name)
+            for key, name in chosen
+            if name in names.REGISTERED[key] or name not in names.BUILT_IN[key]
+        ]
+        gate = str(self.block_args.get("activation"))
+        return found + [("activation", gate)] * (gate in names.REGISTERED["activation"])
 
     @property
     def is_linear(self) -> bool:
@@ -146,13 +274,21 @@ class ModelConfig(Section):
         unused = {"hidden"}
         if self.stem != "patches":
             unused |= {"patch", "patch_count", "patch_overlap"}
-        if self.stem != "tokens":
-            unused |= {"context"}
-        if self.token_mixing != "attention":
-            unused |= {"heads"}
-        if self.token_mixing not in ("mlp", "gating"):
-            unused |= {"token_hidden"} if self.block == "ffn" else {"token_hidden", "activation"}
-        return unused
+        is_attention = self.token_mixing == "attention"
+        is_mlp = self.token_mixing in ("mlp", "gating")
+        is_users = self.token_mixing not in names.BUILT_IN["token_mixing"]
+        is_read = {
+            "context": self.stem == "tokens",
+            "heads": is_attention or is_users,
+            "kv_heads": is_attention,
+            "qk_norm": is_attention,
+            "rotary_base": is_attention and self.positions == "rotary",
+            "token_hidden": is_mlp or is_users,
+            "activation": is_mlp or "ffn" in self.blocks,
+            "wiring": self.token_mixing != "none",
+            "zero_head": not self.tie_head,
+        }
+        return unused | {key for key, read in is_read.items() if not read}
 
 
 class DataConfig(Section):
@@ -171,7 +307,11 @@ class DataConfig(Section):
     time: Name | None = None
     folds: Annotated[Annotated[int, Field(ge=2, le=100)] | None, Number] = None
     fold: Annotated[int, Number, Field(ge=0)] = 0
-    tokens: Annotated[Literal["characters", "bytes"], Word] = "characters"
+    tokens: Annotated[str, BeforeValidator(_tokens)] = "characters"
+    text_field: Name | None = None
+    encoding: Annotated[str | None, BeforeValidator(_encoding)] = None
+    # The recipe for text sets this. Runs of formats 1 and 2 lack it, and scored all of a split.
+    evaluation_bytes: Annotated[Annotated[Count, Field(ge=1000)] | None, Number] = None
     train_examples: Annotated[Count | None, Number] = None
     label_noise: Probability = 0.0
     permute_pixels: bool = False
@@ -202,6 +342,9 @@ class TrainConfig(Section):
     optimizer: Annotated[Literal["adamw", "muon", "sgd"], Word] = "muon"
     learning_rate: Positive = 3e-3
     weight_decay: NonNegative = 0.1
+    adam_beta1: Fraction = 0.9
+    adam_beta2: Fraction = 0.999
+    adam_epsilon: Annotated[Positive, Field(ge=1e-30)] = 1e-7
     clip_norm: Annotated[NonNegative | None, Number] = 1.0
     warmup: Probability = 0.05
     schedule: Annotated[Literal["cosine", "linear", "constant"], Word] = "linear"
@@ -214,7 +357,9 @@ class TrainConfig(Section):
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
     log_every: Annotated[Count | None, Number] = None
     evaluate_every: Annotated[Count | None, Number] = None
-    select_by: Annotated[Literal["auto", "accuracy", "rmse", "loss"], Word] = "auto"
+    select_by: Annotated[Literal["auto", "accuracy", "rmse", "loss", "bits_per_byte"], Word] = (
+        "auto"
+    )
     evaluation: Annotated[Literal["full", "sample", "search"], Word] = "full"
     checkpoint_every: Count = 1000
     checkpoint_seconds: Positive = 120.0
@@ -264,14 +409,16 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _model_suits_data(self) -> Self:
-        if not is_text(self.data.dataset):
-            if self.model.stem == "tokens" and self.data.dataset:
-                raise ValueError("This model reads text. Give --dataset a .txt file.")
-        elif self.model.stem != "tokens":
-            raise ValueError(
-                f"model.stem={self.model.stem} would let a token see the ones after it, which it "
-                "has to predict. On text, use --model=transformer."
-            )
+        dataset, has_field = self.data.dataset, bool(self.data.text_field)
+        if self.model.stem == "tokens":
+            is_other = is_arrays(dataset) or dataset in ("digits", "fashion_mnist")
+            if is_other or (is_table(dataset) and not is_parquet(dataset)):
+                raise ValueError(
+                    "This model reads text. Give --dataset a text file, a folder of them, or a "
+                    ".jsonl or Parquet file."
+                )
+        elif has_field or names_a_text(dataset):
+            raise ValueError(SEES_LATER_TOKENS.format(f"model.stem={self.model.stem}"))
         return self
 
     @model_validator(mode="after")
@@ -280,17 +427,18 @@ class Config(Section):
         for_tables = ["target", "ignore", "categorical", "missing", "group", "time"]
         for_images = ["image_size", "stream", "permute_pixels"]
         for_images += ["shift", "flip", "erase", "mixup"] * data.augment
-        if is_text(data.dataset):
+        for_text = ["encoding", "evaluation_bytes"]
+        if self.model.stem == "tokens":
             what, foreign = "a text", [*for_images, *for_tables]
             foreign += ["train_examples", "label_noise", "folds"]
         elif is_table(data.dataset):
-            what, foreign = "a table", for_images
+            what, foreign = "a table", [*for_images, *for_text]
             if self.model.init_from:
                 raise ValueError("--init_from does not apply to a table. Leave it out.")
         else:
             what, foreign = (
                 f"{data.dataset or 'the default data set'}, which is not a table",
-                for_tables,
+                [*for_tables, *for_text],
             )
         if used := [key for key in foreign if getattr(data, key)]:
             raise ValueError(f"data.{used[0]} does not apply to {what}. Leave it out.")

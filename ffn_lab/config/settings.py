@@ -15,7 +15,8 @@ Settings = dict[str, object]  # As they were typed: only `validate` checks the v
 
 _OPEN_ENDED = ("model.block_args", "plugins")
 _COLUMN_NAMES = [
-    f"data.{k}" for k in ("target", "ignore", "categorical", "missing", "group", "time")
+    f"data.{k}"
+    for k in ("target", "ignore", "categorical", "missing", "group", "time", "text_field")
 ]
 
 

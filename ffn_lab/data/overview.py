@@ -16,13 +16,19 @@ def lines(data: Dataset) -> list[str]:
     if spec.tokens:
         validation, test = (int((s.labels >= 0).sum()) for s in (data.validation, data.test))
         sizes, unit = (int(data.counts.sum()), validation, test), "tokens"
-        kind = f"a vocabulary of {len(spec.classes)} {spec.tokens}"
+        kind = f"a vocabulary of {len(spec.classes):,} {spec.tokens}"
     first = (
         f"Data: {spec.name} ({data.origin}), {kind}; {sizes[0]:,} training, "
         f"{sizes[1]:,} validation and {sizes[2]:,} test {unit}, "
-        + ("streamed" if data.is_streamed else "in memory")
+        + (
+            "mapped from the cache"
+            if spec.tokens
+            else "streamed"
+            if data.is_streamed
+            else "in memory"
+        )
     )
-    details = [] if spec.tokens else [_target(data), *_columns(spec), *data.notes]
+    details = data.notes if spec.tokens else [_target(data), *_columns(spec), *data.notes]
     indents = {"initial_indent": "  ", "subsequent_indent": "    "}
     return [first, *(textwrap.fill(line, 100, **indents) for line in details)]  # type: ignore[arg-type]
 

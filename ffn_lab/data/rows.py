@@ -18,6 +18,7 @@ from ffn_lab.records.spec import DataSpec
 
 if TYPE_CHECKING:
     from ffn_lab.data.tables.columns import Features
+    from ffn_lab.data.text.tokenizers import Tokenizer
 
 DEFAULT_IMAGE_SIZE = 64  # For images that differ in size.
 MAX_PARTS = 200
@@ -75,6 +76,7 @@ class Split:
     rows: Rows
     index: np.ndarray
     labels: np.ndarray
+    token_bytes: np.ndarray | None = None  # For a text, the size of each token of its vocabulary.
 
     @classmethod
     def whole(cls, rows: Rows, labels: np.ndarray, index: np.ndarray | None = None) -> "Split":
@@ -91,6 +93,15 @@ class Split:
     def inputs(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """For each array of positions in this split, those examples."""
         return self.rows.read(self.index[positions] for positions in batches)
+
+    def labels_at(self, positions: np.ndarray) -> np.ndarray:
+        return self.labels[positions]
+
+    def text_bytes(self) -> np.ndarray | None:
+        """For each window of a text, the bytes that its labels stand for."""
+        if self.token_bytes is None:
+            return None
+        return (self.token_bytes[self.labels] * (self.labels >= 0)).sum(1)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         return next(self.inputs([positions]))
@@ -127,6 +138,7 @@ class Dataset:
     features: "Features | None" = None
     units: np.ndarray | None = None  # Each of the source's rows' group or time.
     is_ordered: bool = False  # Whether neighbours are alike, as in a text or a series in time.
+    tokenizer: "Tokenizer | None" = None
 
     def parts(self, split: Split) -> np.ndarray:
         """For each example, which of up to MAX_PARTS independent parts of its split it is in."""
@@ -155,6 +167,12 @@ class Dataset:
     @property
     def is_streamed(self) -> bool:
         return not isinstance(self.train.rows, InMemory)
+
+    @functools.cached_property
+    def bytes_a_token(self) -> float | None:
+        """In a text's training split."""
+        sizes = self.train.token_bytes
+        return None if sizes is None else float(self.counts @ sizes / self.counts.sum())
 
     @property
     def learned_loss(self) -> float:

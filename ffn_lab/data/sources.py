@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from ffn_lab.config import DataConfig
-from ffn_lab.config.kinds import is_arrays, is_table, is_text
+from ffn_lab.config.kinds import DEFAULT_TEXT, is_arrays, is_table, text_form
 from ffn_lab.data import arrays, fitting
 from ffn_lab.data.images import folder as image_folder
 from ffn_lab.data.images import idx
 from ffn_lab.data.rows import Dataset, InMemory, Readers, Source, Split
-from ffn_lab.data.text import windows
+from ffn_lab.data.text import cache, corpus, windows
 from ffn_lab.data.text.tokenizers import Tokenizer
 from ffn_lab.errors import DataUnavailableError, InputError
 from ffn_lab.records.spec import DataSpec
@@ -39,18 +39,18 @@ def load(
     *,
     offline: bool = False,
     readers: Readers | None = None,
-    context: int = 64,
+    context: int | None = None,
     tokenizer: Tokenizer | None = None,
     known: DataSpec | None = None,
 ) -> tuple[Dataset, str]:
     """The data, and the value of `data.dataset` that names it from any folder.
 
-    With `known`, the data is put as that trained model takes it.
+    With a `context`, it is a text. With `known`, it is put as that trained model takes it.
     """
     offline = offline or flag_in_environment("FFN_LAB_OFFLINE")
-    name = canonical(config.dataset or DEFAULT)
-    if is_text(name):
-        return _text(name, config, offline, tokenizer or config.tokens, context), name
+    name = canonical(config.dataset or (DEFAULT_TEXT if context else DEFAULT))
+    if context:
+        return _text(name, config, offline, tokenizer, context), name
     try:
         source = read(name, config, offline, readers, known)
     except DataUnavailableError as error:
@@ -68,10 +68,10 @@ def canonical(dataset: str) -> str:
     """An absolute path, or a name in TFDS's spelling. `./digits` is a folder, `digits` is not."""
     name = dataset.strip().lower().replace("-", "_")
     path = Path(dataset).expanduser()
-    if name not in (DEFAULT, "digits", "tiny_shakespeare") and os.path.exists(path):
+    if name not in (DEFAULT, "digits", DEFAULT_TEXT) and os.path.exists(path):
         # A link keeps its own name, which tells the kind of file.
         return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
-    is_file = is_table(dataset) or is_arrays(dataset) or (is_text(dataset) and "." in dataset)
+    is_file = is_table(dataset) or is_arrays(dataset) or (text_form(dataset))
     if dataset.startswith((".", "/", "~")) or dataset.endswith("/") or is_file:
         raise InputError(f"There is no folder or file {dataset}.")
     return name if "/" not in name else dataset
@@ -109,8 +109,8 @@ def _file(path: Path, config: DataConfig, known: DataSpec | None) -> Source:
     if not is_table(path):
         raise InputError(
             f"{path} is not a kind of file that the lab reads. --dataset takes a table (.csv, "
-            ".tsv, .parquet), a .npz or .txt file, a folder or a name. Save a spreadsheet as CSV, "
-            "and unpack an archive."
+            ".tsv, .parquet), a .npz, .txt or .jsonl file, a folder or a name. Save a spreadsheet "
+            "as CSV, and unpack an archive. With --model=llama, any file is read as a text."
         )
     from ffn_lab.data.tables import source as table
 
@@ -118,14 +118,14 @@ def _file(path: Path, config: DataConfig, known: DataSpec | None) -> Source:
 
 
 def _text(
-    name: str, config: DataConfig, offline: bool, tokens: Tokenizer | str, context: int
+    name: str, config: DataConfig, offline: bool, tokenizer: Tokenizer | None, context: int
 ) -> Dataset:
     if os.path.isabs(name):
-        return windows.dataset(Path(name).name, name, windows.read(Path(name)), tokens, context)
-    from ffn_lab.data.tfds import source as tfds_source
-
-    content = tfds_source.whole_text(name, _data_dir(config), offline)
-    return windows.dataset(name, "TFDS", content, tokens, context)
+        found = corpus.at(Path(name), config)
+    else:
+        found = corpus.from_tfds(name, _data_dir(config), config, offline)
+    text = cache.tokenized(found, config, tokenizer, offline)
+    return windows.dataset(found, text, context, config.evaluation_bytes)
 
 
 def _data_dir(config: DataConfig) -> str:

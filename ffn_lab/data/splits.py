@@ -51,9 +51,10 @@ def sample(split: Split, count: int) -> Split:
     """A fixed sample with the split's mix of targets; the whole split if it is no larger."""
     if split.labels.ndim == 1:
         return _Cutter().take(split, 0, count)[0]
-    # Windows of a text. The last may be partly padding.
-    whole = len(split) - int(len(split) > 1 and split.labels[-1, -1] < 0)
-    return split.subset(np.linspace(0, whole - 1, min(count, whole)).astype(int))
+    # Windows of a text. A few held-out ones are partly padding, and the training split's are not.
+    if split.labels.dtype.kind == "i" and (is_whole := split.labels[:, -1] >= 0).any():
+        split = split.subset(np.flatnonzero(is_whole))
+    return split.subset(np.linspace(0, len(split) - 1, min(count, len(split))).astype(int))
 
 
 def sample_of_labels(split: Split, count: int) -> Split:

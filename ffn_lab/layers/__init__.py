@@ -12,11 +12,17 @@ them to int8 or int4, and save and load the result. Import `ffn_lab.layers` befo
 default `MixerBlock`, mixes padded positions into the others, and Keras warns if it gets a mask.
 """
 
-from ffn_lab.layers import attention, columns, inputs  # noqa: F401  (saved models need them)
+from ffn_lab.layers import attention, columns, inputs, tokens  # noqa: F401  (saved models need them)
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward
 from ffn_lab.layers.mixer import MixerBlock
+from ffn_lab.layers.notes import log_value
 from ffn_lab.layers.patches import PatchEmbedding
-from ffn_lab.layers.registry import register_block
+from ffn_lab.layers.registry import (
+    register_activation,
+    register_block,
+    register_norm,
+    register_token_mixer,
+)
 from ffn_lab.layers.residual import Residual
 from ffn_lab.layers.token_mixing import TokenMixing
 
@@ -27,5 +33,9 @@ __all__ = [
     "PatchEmbedding",
     "Residual",
     "TokenMixing",
+    "log_value",
+    "register_activation",
     "register_block",
+    "register_norm",
+    "register_token_mixer",
 ]

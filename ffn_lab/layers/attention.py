@@ -1,13 +1,17 @@
-"""The transformer's own layers: self-attention, and the stem that reads token ids."""
+"""Self-attention: Keras's own, and one with the options of today's language models."""
 
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite
-from ffn_lab.layers.parts import Shape, Tensor, WeightRole
+from ffn_lab.layers.parts import Shape, Tensor
+
+Cache = tuple[Tensor, Tensor]  # Keys and values, as (batch, heads, tokens, head size).
+_MASKED = -1e30
 
 
 @parts.serializable
@@ -29,7 +33,7 @@ class SelfAttention(Composite):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.heads = heads
+        self.heads = self.kv_heads = heads
         self.causal = causal
         self.init = init
         self.supports_masking = True
@@ -48,6 +52,17 @@ class SelfAttention(Composite):
     def call(self, x: Tensor) -> Tensor:
         return self.attention(x, x, use_causal_mask=self.causal)
 
+    def extend(self, x: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
+        """The outputs for tokens that follow those in the cache, and the cache with them."""
+        maps = self.attention.query_dense, self.attention.key_dense, self.attention.value_dense
+        queries, *new = (ops.swapaxes(dense(x), 1, 2) for dense in maps)
+        cache = _appended(cache, new)
+        return self.down(ops.swapaxes(_attend(queries, *cache, causal=True), 1, 2)), cache
+
+    @property
+    def down(self) -> keras.Layer:
+        return self.attention.output_dense
+
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
@@ -62,41 +77,125 @@ class SelfAttention(Composite):
 
 
 @parts.serializable
-class TokenEmbedding(keras.layers.Layer):
-    """(batch, up to `context` token ids) → (batch, tokens, `width`).
+class GroupedAttention(Composite):
+    """Self-attention with the options of Llama's (Touvron et al. 2023).
 
-    With `positions`, a learned embedding of each token's position is added.
+    Args:
+        heads: The number of query heads. Each has width / heads values, rounded.
+        kv_heads: The number of key and value heads, which groups of query heads share (Ainslie et
+            al. 2023). By default there are as many as query heads.
+        rotary_base: The base of rotary positions (Su et al. 2021), or None for no rotation.
+        qk_norm: Apply an RMS norm to each head's queries and keys, with this `epsilon`.
+        causal, init, use_bias: As for `SelfAttention` and `FeedForward`.
     """
 
     def __init__(
-        self, vocabulary: int, width: int, context: int, *, positions: bool = True, **kwargs: Any
+        self,
+        heads: int = 4,
+        *,
+        kv_heads: int | None = None,
+        rotary_base: float | None = None,
+        qk_norm: bool = False,
+        epsilon: float = 1e-6,
+        causal: bool = False,
+        use_bias: bool = False,
+        init: str = "glorot",
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.vocabulary = vocabulary
-        self.width = width
-        self.context = context
-        self.positions = positions
+        self.heads = heads
+        self.kv_heads = kv_heads or heads
+        self.rotary_base = rotary_base
+        self.qk_norm = qk_norm
+        self.epsilon = epsilon
+        self.causal = causal
+        self.use_bias = use_bias
+        self.init = init
+        self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
-        normal = parts.INITIALIZERS["normal"]
-        self.table = self.add_weight((self.vocabulary, self.width), normal(), name="embeddings")
-        if self.positions:
-            shape = (self.context, self.width)
-            self.position = self.add_weight(shape, normal(), name="position_embeddings")
+        width = input_shape[-1]
+        self.head_size = max(1, round(width / self.heads))
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        self.query = parts.dense(self, "query", width, queries, self.init, self.use_bias)
+        self.key = parts.dense(self, "key", width, keys, self.init, self.use_bias)
+        self.value = parts.dense(self, "value", width, keys, self.init, self.use_bias)
+        self.down = parts.dense(self, "down", queries, width, self.init, self.use_bias)
+        self.norms = [
+            parts.norm("rms", self.epsilon, name, None, self.dtype_policy)
+            for name in ("query_norm", "key_norm") * self.qk_norm
+        ]
+        for norm in self.norms:
+            norm.build((None, None, None, self.head_size))
 
-    def call(self, ids: Tensor) -> Tensor:
-        tokens = ops.take(self.table, ids, axis=0)
-        return tokens + self.position[: ops.shape(ids)[1]] if self.positions else tokens
+    def call(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self._written(_attend(*self._heads(x, 0), self.causal, mask))
 
-    def compute_output_spec(self, ids: Tensor) -> keras.KerasTensor:
-        return keras.KerasTensor((*ids.shape, self.width), self.compute_dtype)
+    def extend(self, x: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
+        """The outputs for tokens that follow those in the cache, and the cache with them."""
+        queries, *new = self._heads(x, ops.shape(cache[0])[2])
+        cache = _appended(cache, new)
+        return self._written(_attend(queries, *cache, causal=True)), cache
 
-    def weight_roles(self) -> list[WeightRole]:
-        return [WeightRole(weight, "embedding") for weight in self.weights]
+    def _heads(self, x: Tensor, start: Any) -> tuple[Tensor, Tensor, Tensor]:
+        def split(dense: keras.layers.Dense) -> Tensor:
+            shape = (*ops.shape(x)[:2], dense.units // self.head_size, self.head_size)
+            return ops.swapaxes(ops.reshape(parts.on_rows(dense, x), shape), 1, 2)
+
+        queries, keys = split(self.query), split(self.key)
+        if self.qk_norm:
+            queries, keys = self.norms[0](queries), self.norms[1](keys)
+        if self.rotary_base:
+            queries, keys = (_rotated(own, start, self.rotary_base) for own in (queries, keys))
+        return queries, keys, split(self.value)
+
+    def _written(self, y: Tensor) -> Tensor:
+        batch, _, tokens, _ = ops.shape(y)
+        y = ops.reshape(ops.swapaxes(y, 1, 2), (batch, tokens, self.heads * self.head_size))
+        return parts.on_rows(self.down, y)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
 
     def multiply_adds(self, input_shape: Shape) -> int:
-        return 0
+        tokens, maps = input_shape[1], (self.query, self.key, self.value, self.down)
+        return int(tokens * (parts.kernel_size(*maps) + 2 * tokens * self.query.units))
 
     def get_config(self) -> dict[str, Any]:
-        names = ("vocabulary", "width", "context", "positions")
+        names = "heads kv_heads rotary_base qk_norm epsilon causal use_bias init".split()  # noqa: SIM905
         return super().get_config() | {name: getattr(self, name) for name in names}
+
+
+def _rotated(x: Tensor, start: Any, base: float) -> Tensor:
+    """Value i turns with value i + half, as in transformers' Llama. An odd one out stays as it is.
+
+    The angles are float32 in any precision: bfloat16 cannot tell positions past 256 apart.
+    """
+    half = x.shape[-1] // 2
+    speeds = (base ** -(np.arange(half) / max(half, 1))).astype("float32")
+    positions = ops.cast(start + ops.arange(ops.shape(x)[2], dtype="int32"), "float32")
+    angles = positions[:, None] * speeds
+    cos, sin = ops.cast(ops.cos(angles), x.dtype), ops.cast(ops.sin(angles), x.dtype)
+    first, second, *rest = ops.split(x, [half, 2 * half][: 1 + x.shape[-1] % 2], axis=-1)
+    return ops.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], -1)
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, causal: bool, mask: Tensor | None = None
+) -> Tensor:
+    """All are (batch, heads, tokens, head size). The queries belong to the last of the keys."""
+    batch, heads, tokens, size = ops.shape(queries)
+    groups, seen = keys.shape[1], ops.shape(keys)[2]
+    grouped = ops.reshape(queries * size**-0.5, (batch, groups, heads // groups * tokens, size))
+    scores = ops.cast(ops.matmul(grouped, ops.swapaxes(keys, 2, 3)), "float32")
+    if causal:
+        own = ops.tile(ops.arange(tokens, dtype="int32") + (seen - tokens), [heads // groups])
+        scores += _MASKED * ops.cast(ops.arange(seen, dtype="int32") > own[:, None], "float32")
+    if mask is not None:
+        scores += _MASKED * (1 - ops.cast(mask, "float32"))[:, None, None]
+    y = ops.matmul(ops.cast(ops.softmax(scores), values.dtype), values)
+    return ops.reshape(y, (batch, heads, tokens, size))
+
+
+def _appended(cache: Cache, new: list[Tensor]) -> Cache:
+    return ops.concatenate([cache[0], new[0]], 2), ops.concatenate([cache[1], new[1]], 2)

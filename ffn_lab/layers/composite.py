@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from ffn_lab.layers import parts
+from ffn_lab.layers.registry import Place
 
 
 class Composite(keras.layers.Layer):
@@ -14,10 +15,15 @@ class Composite(keras.layers.Layer):
 
     Keras saves only the outer layer's config, and would build the inner ones as new: trainable, and
     not quantized. So the config's `inner` says which of them are otherwise.
+
+    `place` is for a plug-in's activation or norm inside, which may ask for its index and the depth.
     """
 
-    def __init__(self, *, inner: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *, inner: Mapping[str, Any] | None = None, place: Place = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
+        self.place = place
         self._stored = dict(inner or {})
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -39,7 +45,8 @@ class Composite(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         inner = _state(self) if self.built else self._stored
-        return super().get_config() | ({"inner": inner} if inner else {})
+        optional = {"inner": inner, "place": self.place and list(self.place)}
+        return super().get_config() | {key: value for key, value in optional.items() if value}
 
 
 def serialize_shared(layer: keras.Layer) -> dict[str, Any]:

@@ -18,7 +18,8 @@ class FeedForward(Composite):
     Args:
         hidden: Width of the hidden layer. By default it follows from `expansion`.
         expansion: Hidden width over input width. Below 1 it makes a bottleneck.
-        activation: gelu (exact), gelu_tanh, relu, relu2 (squared), silu, tanh, sigmoid or none.
+        activation: gelu (exact), gelu_tanh, relu, relu2 (squared), silu, tanh, sigmoid, none,
+            or one that `register_activation` has added.
         dropout: Share of the hidden units dropped in training.
         use_bias: Whether the linear layers have biases.
         init: The initializer: glorot, lecun, he, orthogonal or normal (standard deviation 0.02).
@@ -47,9 +48,10 @@ class FeedForward(Composite):
         self.use_bias = use_bias
         self.init = init
         self.zero_output = zero_output
-        self.activate = parts.choose(parts.ACTIVATIONS, activation, "activation")
+        self.activate = parts.activation(activation, self.place, self.dtype_policy)
         self.drop = keras.layers.Dropout(dropout, dtype=self.dtype_policy, name="drop")
         self.supports_masking = True
+        self.pass_on_freeze()
 
     def default_hidden(self, width: int) -> float:
         return self.expansion * width
@@ -58,6 +60,7 @@ class FeedForward(Composite):
         width = input_shape[-1]
         self.units = self.hidden or max(1, round(self.default_hidden(width)))
         self.up = parts.dense(self, "up", width, self.units, self.init, self.use_bias)
+        parts.build_activation(self, self.units)
         output_init = "zeros" if self.zero_output else self.init
         self.down = parts.dense(self, "down", self.units, width, output_init, self.use_bias)
 
@@ -129,12 +132,14 @@ class HiddenLayer(Composite):
         self.activation = activation
         self.dropout = dropout
         self.init = init
-        self.activate = parts.choose(parts.ACTIVATIONS, activation, "activation")
+        self.activate = parts.activation(activation, self.place, self.dtype_policy)
         self.drop = keras.layers.Dropout(dropout, dtype=self.dtype_policy, name="drop")
         self.supports_masking = True
+        self.pass_on_freeze()
 
     def build(self, input_shape: Shape) -> None:
         self.up = parts.dense(self, "up", input_shape[-1], self.units, self.init)
+        parts.build_activation(self, self.units)
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         return self.drop(self.activate(self.up(x)), training=training)

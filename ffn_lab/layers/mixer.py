@@ -23,6 +23,8 @@ class MixerBlock(Composite):
         token_mixer: A layer to take the token MLP's place.
         feedforward: A layer to take the place of the 4× GELU `FeedForward`.
         residual: Arguments for both `Residual` wrappers, such as `{"norm": "rms"}`.
+        parallel: Both branches read x, each through its own norm, and their outputs are added, as
+            in GPT-NeoX (Black et al. 2022).
     """
 
     def __init__(
@@ -32,10 +34,16 @@ class MixerBlock(Composite):
         token_mixer: keras.Layer | None = None,
         feedforward: keras.Layer | None = None,
         residual: dict[str, Any] | None = None,
+        parallel: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.residual = dict(residual or {})
+        self.parallel = parallel
+        if parallel and self.residual.get("norm_position") == "post":
+            raise ValueError(
+                "Parallel branches need their norms before them, not norm_position=post."
+            )
         dtype = self.dtype_policy
         if token_mixer is None:
             token_mixer = TokenMixing(token_hidden, dtype=dtype, name="mixing")
@@ -51,7 +59,13 @@ class MixerBlock(Composite):
         self.channels.build(input_shape)
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        return self.channels(self.tokens(x, training=training), training=training)
+        return self.after_mixing(x, self.tokens(x, training=training), training)
+
+    def after_mixing(self, x: Tensor, mixed: Tensor, training: bool = False) -> Tensor:
+        """The block's output, from its input and the stream after its first half."""
+        if self.parallel:
+            return mixed + self.channels.contribution(x, training)
+        return self.channels(mixed, training=training)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
@@ -61,6 +75,7 @@ class MixerBlock(Composite):
             "token_mixer": serialize_shared(self.tokens.branch),
             "feedforward": serialize_shared(self.channels.branch),
             "residual": dict(self.residual),
+            "parallel": self.parallel,
         }
 
     @classmethod

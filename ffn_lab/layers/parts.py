@@ -7,6 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 import keras
 from keras import ops
 
+from ffn_lab.layers import registry
+from ffn_lab.layers.registry import Place
+from ffn_lab.system.names import REGISTERED
+
 Tensor = Any
 Shape = tuple[Any, ...]
 _T = TypeVar("_T")
@@ -52,6 +56,38 @@ def choose(options: Mapping[str, _T], name: str, what: str) -> _T:
     if name not in options:
         raise ValueError(f"Unknown {what} {name!r}. Choose from {', '.join(options)}.")
     return options[name]
+
+
+def activation(name: str, place: Place, dtype: Any) -> Callable[[Tensor], Tensor]:
+    """A function, or a new layer of a plug-in's."""
+    found = choose(ACTIVATIONS | REGISTERED["activation"], name, "activation")
+    return registry.make(found, place, "activation", dtype) if isinstance(found, type) else found
+
+
+def norm(kind: str, epsilon: float, name: str, place: Place, dtype: Any = None) -> keras.Layer:
+    found = choose(NORMS | REGISTERED["norm"], kind, "norm")
+    if kind in NORMS:
+        return found(epsilon=epsilon, dtype=dtype, name=name)
+    return registry.make(found, place, name, dtype, epsilon=epsilon)
+
+
+def build_keeping_shape(part: Any, shape: Shape, what: str, dtype: str) -> None:
+    """Build a layer, with any that it leaves to its first call. A function needs nothing."""
+    if not isinstance(part, keras.Layer):
+        return
+    # A call would add a node to a built layer, which a saved model that also uses it directly
+    # trips over.
+    trace = part.compute_output_spec if part.built else part
+    output = trace(keras.KerasTensor(shape, dtype))
+    if tuple(output.shape[1:]) != tuple(shape[1:]):
+        raise ValueError(
+            f"{what} must keep its input's shape, but {type(part).__name__} turns "
+            f"{tuple(shape[1:])} into {tuple(output.shape[1:])}."
+        )
+
+
+def build_activation(owner: keras.Layer, units: int) -> None:
+    build_keeping_shape(owner.activate, (None, units), "An activation", owner.compute_dtype)
 
 
 def dense(

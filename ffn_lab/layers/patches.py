@@ -41,7 +41,7 @@ class PatchEmbedding(Composite):
         overlap: How far a patch reaches into its neighbours on each side. The border is padded
             with zeros, so the number of tokens stays the same.
         positions: Add a learned embedding of each token's position.
-        init: As for `FeedForward`.
+        init, use_bias: As for `FeedForward`.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class PatchEmbedding(Composite):
         overlap: int = 0,
         positions: bool = False,
         init: str = "glorot",
+        use_bias: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -60,6 +61,7 @@ class PatchEmbedding(Composite):
         self.overlap = overlap
         self.positions = positions
         self.init = init
+        self.use_bias = use_bias
 
     def strides(self, input_shape: Shape) -> tuple[int, ...]:
         sizes = tuple(input_shape[1:-1])
@@ -77,7 +79,7 @@ class PatchEmbedding(Composite):
         self.grid = tuple(n // stride for n, stride in zip(input_shape[1:], strides, strict=False))
         self.window = tuple(stride + 2 * self.overlap for stride in strides)
         values = math.prod(self.window) * input_shape[-1]
-        self.project = parts.dense(self, "project", values, self.width, self.init)
+        self.project = parts.dense(self, "project", values, self.width, self.init, self.use_bias)
         if self.positions:
             shape = (math.prod(self.grid), self.width)
             initializer = parts.INITIALIZERS["normal"]()
@@ -110,5 +112,5 @@ class PatchEmbedding(Composite):
         return math.prod(self.grid) * parts.kernel_size(self.project)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("width", "patch", "overlap", "positions", "init")
+        names = ("width", "patch", "overlap", "positions", "init", "use_bias")
         return super().get_config() | {name: getattr(self, name) for name in names}

@@ -1,36 +1,94 @@
-"""The blocks that `model.block` can name."""
+"""How a plug-in adds a block, an activation, a norm or a token mixer. See docs/plugins.md."""
 
+import inspect
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import keras
 
-# Each gated block, and the activation of its gate.
-GATED = {"glu": "sigmoid", "reglu": "relu", "geglu": "gelu", "swiglu": "silu", "bilinear": "none"}
-BUILT_IN = ("ffn", "dense", "none", *GATED)
-_BASELINES = ("trees",)  # Models of other kinds, which `model.block` names too.
-USER_BLOCKS: dict[str, type[keras.Layer]] = {}
+from ffn_lab.system.names import BUILT_IN, REGISTERED, SYNONYMS
 
-_Block = TypeVar("_Block", bound=type)
+Place = tuple[int, int] | None  # A block's index, counted from 0, and the model's depth.
+
+_Part = TypeVar("_Part", bound=Callable[..., Any])
 
 
-def register_block(name: str) -> Callable[[_Block], _Block]:
+def register_block(name: str) -> Callable[[_Part], _Part]:
     """A class decorator that makes a Keras layer available as `model.block=<name>`.
 
     The layer maps (..., width) to (..., width), and is built as
-    `cls(hidden=<expansion × width>, **model.block_args)`. See docs/plugins.md.
+    `cls(hidden=<expansion × width>, **model.block_args)`. A constructor that names `index` and
+    `depth` also gets its place in the stack, here and in the other kinds of plug-in.
     """
-    if not isinstance(name, str) or not name.strip():
-        raise TypeError('Give the block a name: @register_block("mine").')
-    key = name.strip().lower()
-    if key in (*BUILT_IN, *_BASELINES):
-        raise ValueError(f"{name} is one of the lab's own blocks. Choose another name.")
+    return _registrar("block", "block", name)
 
-    def register(cls: _Block) -> _Block:
-        if not issubclass(cls, keras.Layer):
-            raise TypeError(f"{cls.__name__} must be a subclass of keras.layers.Layer.")
-        keras.saving.register_keras_serializable(package="ffn_lab_blocks", name=key)(cls)
-        USER_BLOCKS[key] = cls
-        return cls
+
+def register_activation(name: str) -> Callable[[_Part], _Part]:
+    """A decorator that makes a function or a Keras layer available as `model.activation=<name>`.
+
+    It maps (rows, hidden units) to the same shape. Each block gets a layer of its own, which may
+    have weights.
+    """
+    return _registrar("activation", "activation", name)
+
+
+def register_norm(name: str) -> Callable[[_Part], _Part]:
+    """A class decorator that makes a Keras layer available as `model.norm=<name>`.
+
+    The layer maps (..., width) to (..., width). Its constructor gets `epsilon` if it names it.
+    """
+    return _registrar("norm", "norm", name)
+
+
+def register_token_mixer(name: str) -> Callable[[_Part], _Part]:
+    """A class decorator that makes a Keras layer available as `model.token_mixing=<name>`.
+
+    The layer maps (batch, tokens, width) to the same shape. Its constructor gets those that it
+    names of `hidden` (`model.token_hidden`), `heads` and `causal` (true on text).
+    """
+    return _registrar("token_mixing", "token_mixer", name)
+
+
+def asked_for(cls: type, place: Place, **offered: Any) -> dict[str, Any]:
+    """Those of the offered arguments, and of `index` and `depth`, that a constructor names."""
+    named = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
+    if place:
+        offered["index"] = place[0]
+        # On its own and with a default, `depth` is taken for a setting of the plug-in's.
+        if "index" in named or ("depth" in named and named["depth"].default is inspect._empty):
+            offered["depth"] = place[1]
+    return {key: value for key, value in offered.items() if key in named}
+
+
+def make(cls: Any, place: Place, name: str, dtype: Any, **offered: Any) -> keras.Layer:
+    """A plug-in's layer, whose constructor need not pass a name or a precision on."""
+    layer = cls(**asked_for(cls, place, **offered))
+    layer.name = name
+    if dtype is not None and layer.dtype_policy == keras.config.dtype_policy():
+        layer.dtype_policy = dtype
+    return layer
+
+
+def is_plugin(layer: keras.Layer) -> bool:
+    # By name, since loading a file again makes its classes anew.
+    return keras.saving.get_registered_name(type(layer)).startswith("ffn_lab_")
+
+
+def _registrar(kind: str, word: str, name: str) -> Callable[[_Part], _Part]:
+    if not isinstance(name, str) or not name.strip():
+        raise TypeError(f'Give it a name: @register_{word}("mine").')
+    key = name.strip().lower()
+    if (key if kind == "block" else SYNONYMS.get(key, key)) in BUILT_IN[kind]:
+        raise ValueError(
+            f"{name} is one of the lab's own {word.replace('_', ' ')}s. Choose another name."
+        )
+
+    def register(part: _Part) -> _Part:
+        if isinstance(part, type) and issubclass(part, keras.Layer):
+            keras.saving.register_keras_serializable(package=f"ffn_lab_{word}s", name=key)(part)
+        elif kind != "activation" or isinstance(part, type):
+            raise TypeError(f"{part.__name__} must be a subclass of keras.layers.Layer.")
+        REGISTERED[kind][key] = part
+        return part
 
     return register

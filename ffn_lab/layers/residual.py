@@ -18,7 +18,7 @@ class Residual(Composite):
 
     Args:
         branch: A layer that keeps its input's shape.
-        norm: layer, rms or none.
+        norm: layer, rms, none, or one that `register_norm` has added.
         norm_position: pre, post or sandwich.
         epsilon: The norm's epsilon.
         skip: Without it the `x +` is left out, and nothing else changes.
@@ -53,9 +53,8 @@ class Residual(Composite):
         self.layer_scale = layer_scale
         self.branch = branch
         count = parts.choose({"pre": 1, "post": 1, "sandwich": 2}, norm_position, "norm_position")
-        make_norm = parts.choose(parts.NORMS, norm, "norm")
         self.norms = [
-            make_norm(epsilon=epsilon, dtype=self.dtype_policy, name=f"norm_{index}")
+            parts.norm(norm, epsilon, f"norm_{index}", self.place, self.dtype_policy)
             for index in range(count)
         ]
         for layer in self.norms:
@@ -66,16 +65,8 @@ class Residual(Composite):
 
     def build(self, input_shape: Shape) -> None:
         for norm in self.norms:
-            norm.build(input_shape)
-        # Either also builds the layers that a user's branch leaves to its first call. A call would
-        # add a node to a built branch, which a saved model that also uses it directly trips over.
-        trace = self.branch.compute_output_spec if self.branch.built else self.branch
-        output = trace(keras.KerasTensor(input_shape, self.compute_dtype))
-        if tuple(output.shape[1:]) != tuple(input_shape[1:]):
-            raise ValueError(
-                f"A branch must keep its input's shape, but {type(self.branch).__name__} turns "
-                f"{tuple(input_shape[1:])} into {tuple(output.shape[1:])}."
-            )
+            parts.build_keeping_shape(norm, input_shape, "A norm", self.compute_dtype)
+        parts.build_keeping_shape(self.branch, input_shape, "A branch", self.compute_dtype)
         self.drop_branch = keras.layers.Dropout(
             self.stochastic_depth,
             noise_shape=(None, *[1] * (len(input_shape) - 1)),
@@ -91,7 +82,11 @@ class Residual(Composite):
 
     def contribution(self, x: Tensor, training: bool = False) -> Tensor:
         """What the block adds to the stream."""
-        y = ops.cast(self.branch(self.branch_input(x)), self.compute_dtype)
+        return self.finish(self.branch(self.branch_input(x)), training)
+
+    def finish(self, y: Tensor, training: bool = False) -> Tensor:
+        """From the branch's output to the block's contribution."""
+        y = ops.cast(y, self.compute_dtype)
         if self.norm_position == "sandwich":
             y = self.norms[1](y)
         if self.layer_scale is not None:

@@ -87,6 +87,7 @@ class SpatialGating(_AcrossTokens):
         _, width, tokens = _transposed(input_shape)
         self.units = self.hidden or max(1, round(self.default_hidden(width)))
         self.up = parts.dense(self, "up", width, 2 * self.units, self.init, self.use_bias)
+        parts.build_activation(self, 2 * self.units)
         self.norm = parts.NORMS["layer"](epsilon=1e-6, dtype=self.dtype_policy, name="norm")
         self.norm.build((None, tokens, self.units))
         self.spatial = parts.dense(self, "spatial", tokens, tokens, "normal")

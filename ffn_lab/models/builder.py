@@ -1,7 +1,7 @@
 """The one builder: every model is stem → blocks → head."""
 
 import contextlib
-import itertools
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,30 +9,27 @@ from typing import Any
 import keras
 
 from ffn_lab.config import ModelConfig
-from ffn_lab.errors import InputError, either, first_line, suggestion
+from ffn_lab.config.given import check_names
+from ffn_lab.errors import InputError, either, first_line
 from ffn_lab.layers import parts, patches, registry, token_mixing
-from ffn_lab.layers.attention import SelfAttention, TokenEmbedding
+from ffn_lab.layers.attention import GroupedAttention, SelfAttention
 from ffn_lab.layers.columns import ColumnFeatures, ColumnTokens
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
 from ffn_lab.layers.mixer import MixerBlock
+from ffn_lab.layers.registry import Place
 from ffn_lab.layers.residual import Residual
+from ffn_lab.layers.tokens import TiedHead, TokenEmbedding
 from ffn_lab.models import initial
 from ffn_lab.records.spec import DataSpec, dimensions
-
-_TOKEN_MIXERS = (
-    SelfAttention,
-    token_mixing.TokenMixing,
-    token_mixing.TokenLinear,
-    token_mixing.SpatialGating,
-    token_mixing.TokenPooling,
-)
+from ffn_lab.system.names import GATED, REGISTERED
 
 
 def build_core(
     model: ModelConfig, spec: DataSpec, *, seed: int | None = None, precision: str = "float32"
 ) -> keras.Model:
     """The numeric part of a model: standardised inputs or token ids in, float32 logits out."""
-    if seed is not None and model.block not in registry.BUILT_IN:
+    check_names(model)
+    if seed is not None and model.plugin_parts:
         # A user's block may draw from anything. This makes TensorFlow load its compiled functions
         # anew, which takes 2 s and 2 MB, so built-in blocks are spared it.
         keras.utils.set_random_seed(seed)
@@ -41,7 +38,7 @@ def build_core(
         shape, dtype = ((None,), "int32") if spec.tokens else (spec.input_shape, "float32")
         x = inputs = keras.Input(shape, dtype=dtype, name="standardised")
         initial.reseed(seed, "inputs")
-        for layer in itertools.chain(_stem(model, spec), _blocks(model), _head(model, spec)):
+        for layer in _layers(model, spec):
             initial.reseed(seed, layer.name)
             x = layer(x)
             initial.reseed(seed, f"after {layer.name}")  # The next layer is made now.
@@ -59,8 +56,19 @@ def part_of(layer: keras.Layer) -> str:
 def is_feedforward(piece: keras.Layer) -> bool:
     """Whether a layer of the core, or half of a MixerBlock, is a block that mixes no tokens."""
     if isinstance(piece, Residual):
-        return not isinstance(piece.branch, _TOKEN_MIXERS)
+        return bool(piece.branch.name == "feedforward")
     return isinstance(piece, HiddenLayer)
+
+
+def pieces(layer: keras.Layer) -> list[keras.Layer]:
+    """A layer of the core, or the two halves of a MixerBlock."""
+    return [layer.tokens, layer.channels] if isinstance(layer, MixerBlock) else [layer]
+
+
+def plugins_named(model: ModelConfig) -> str:
+    """Such as `block star or norm dyt`, for a message about what a user's code did."""
+    parts_used = model.plugin_parts or [("block", model.block)]
+    return either(f"{key.replace('_mixing', ' mixer')} {name}" for key, name in parts_used)
 
 
 def patch_size(model: ModelConfig, spec: DataSpec) -> tuple[int, ...]:
@@ -79,10 +87,19 @@ def patch_size(model: ModelConfig, spec: DataSpec) -> tuple[int, ...]:
     return patch
 
 
+def _layers(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
+    """Each is made only once the one before it has been built."""
+    for stem in _stem(model, spec):
+        yield stem
+    yield from _blocks(model)
+    yield from _head(model, spec, stem)
+
+
 def _stem(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
+    is_learned = model.positions is True
     if model.stem == "tokens":
         yield TokenEmbedding(
-            len(spec.classes), model.width, model.context, positions=model.positions, name="stem"
+            len(spec.classes), model.width, model.context, positions=is_learned, name="stem"
         )
         return
     columns: dict[str, Any] = {
@@ -101,8 +118,9 @@ def _stem(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
             model.width,
             patch_size(model, spec),
             overlap=0 if is_vector else model.patch_overlap,
-            positions=model.positions,
+            positions=is_learned,
             init=model.init,
+            use_bias=model.bias,
             name="stem",
         )
         return
@@ -112,7 +130,9 @@ def _stem(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
         yield keras.layers.Flatten(name="stem_flatten")
     if model.block != "dense":
         initializer = parts.INITIALIZERS[model.init]()
-        yield keras.layers.Dense(model.width, kernel_initializer=initializer, name="stem")
+        yield keras.layers.Dense(
+            model.width, use_bias=model.bias, kernel_initializer=initializer, name="stem"
+        )
 
 
 def _blocks(model: ModelConfig) -> Iterator[keras.Layer]:
@@ -123,11 +143,15 @@ def _blocks(model: ModelConfig) -> Iterator[keras.Layer]:
                 activation=model.activation,
                 dropout=model.dropout,
                 init=model.init,
+                place=(number - 1, len(model.hidden)),
                 name=f"block_{number}",
             )
         return
+    made: dict[object, keras.Layer | None] = {}
     for number in range(1, model.depth + 1):
+        place = (number - 1, model.depth)
         residual: dict[str, Any] = {
+            "place": place,
             "norm": model.norm,
             "norm_position": model.norm_position,
             "epsilon": model.norm_epsilon,
@@ -136,17 +160,29 @@ def _blocks(model: ModelConfig) -> Iterator[keras.Layer]:
             "stochastic_depth": model.stochastic_depth * number / model.depth,
             "layer_scale": model.layer_scale,
         }
-        mixer, feedforward, name = _token_mixer(model), _feedforward(model), f"block_{number}"
+        mixer, name = _token_mixer(model, place), f"block_{number}"
+        block = model.blocks[place[0] % len(model.blocks)]
+        kind = block, model.expansions[place[0] % len(model.expansions)]
+        if kind not in made or not model.share_blocks:
+            made[kind] = _feedforward(model, *kind, place)
+        feedforward = made[kind]
         if mixer and feedforward:
             yield MixerBlock(
-                token_mixer=mixer, feedforward=feedforward, residual=residual, name=name
+                token_mixer=mixer,
+                feedforward=feedforward,
+                residual=residual,
+                parallel=model.wiring == "parallel",
+                name=name,
             )
         elif mixer or feedforward:
             yield Residual(mixer or feedforward, name=name, **residual)
 
 
-def _token_mixer(model: ModelConfig) -> keras.Layer | None:
+def _token_mixer(model: ModelConfig, place: Place) -> keras.Layer | None:
+    causal, is_rotary = model.stem == "tokens", model.positions == "rotary"
     match model.token_mixing:
+        case "none":
+            return None
         case "mlp" | "gating":
             cls = (
                 token_mixing.TokenMixing
@@ -157,54 +193,95 @@ def _token_mixer(model: ModelConfig) -> keras.Layer | None:
                 model.token_hidden,
                 activation=model.activation,
                 init=model.init,
+                use_bias=model.bias,
                 zero_output=model.zero_branch,
+                place=place,
                 name="mixing",
             )
         case "linear":
             init = "zeros" if model.zero_branch else model.init
             return token_mixing.TokenLinear(init=init, name="mixing")
-        case "attention":
-            return SelfAttention(
-                model.heads, causal=model.stem == "tokens", init=model.init, name="attention"
+        case "attention" if is_rotary or model.kv_heads or model.qk_norm or not model.bias:
+            return GroupedAttention(
+                model.heads,
+                kv_heads=model.kv_heads,
+                rotary_base=model.rotary_base if is_rotary else None,
+                qk_norm=model.qk_norm,
+                epsilon=model.norm_epsilon,
+                causal=causal,
+                use_bias=model.bias,
+                init=model.init,
+                name="attention",
             )
+        case "attention":
+            return SelfAttention(model.heads, causal=causal, init=model.init, name="attention")
         case "pool":
             return token_mixing.TokenPooling(name="mixing")
-    return None
+    offered = {"hidden": model.token_hidden, "heads": model.heads, "causal": causal}
+    return registry.make(
+        REGISTERED["token_mixing"][model.token_mixing], place, "mixing", None, **offered
+    )
 
 
-def _feedforward(model: ModelConfig) -> keras.Layer | None:
-    if model.block == "none":
+def _feedforward(
+    model: ModelConfig, block: str, expansion: float, place: Place
+) -> keras.Layer | None:
+    if block == "none":
         return None
-    if model.block in registry.BUILT_IN:
-        arguments: dict[str, Any] = {
-            "expansion": model.expansion,
-            "activation": registry.GATED.get(model.block, model.activation),
-            "init": model.init,
-            "zero_output": model.zero_branch,
-            "name": "feedforward",
-        }
-        cls = GatedFeedForward if model.block in registry.GATED else FeedForward
-        arguments.update(model.block_args)
-        return cls(**arguments)
-    if model.block not in registry.USER_BLOCKS:
-        hint = suggestion(model.block, [*registry.BUILT_IN, *registry.USER_BLOCKS])
-        raise InputError(
-            f"There is no block named {model.block}. {hint} Your own needs --plugin=FILE."
+    cls, given = _class_of(block), _arguments_for(model, block)
+    if block in REGISTERED["block"]:
+        hidden = max(1, round(expansion * model.width))
+        layer = cls(**{"hidden": hidden} | registry.asked_for(cls, place) | given)
+        layer.name = "feedforward"  # Its weights then have the paths of a built-in block's.
+        return layer
+    arguments: dict[str, Any] = {
+        "expansion": expansion,
+        "activation": GATED.get(block, model.activation),
+        "use_bias": model.bias,
+        "init": model.init,
+        "zero_output": model.zero_branch,
+        "place": place,
+        "name": "feedforward",
+    }
+    return cls(**arguments | given)
+
+
+def _class_of(block: str) -> type[keras.Layer]:
+    return REGISTERED["block"].get(block, GatedFeedForward if block in GATED else FeedForward)
+
+
+def _arguments_for(model: ModelConfig, block: str) -> dict[str, Any]:
+    """Each of `model.block_args` goes to the listed blocks that name it, or else to all."""
+
+    def names(block: str, key: str) -> bool:
+        classes = _class_of(block).__mro__ if block != "none" else ()
+        return any(
+            key in inspect.signature(vars(c)["__init__"]).parameters
+            for c in classes
+            if "__init__" in vars(c)
         )
-    hidden = max(1, round(model.expansion * model.width))
-    block = registry.USER_BLOCKS[model.block](**{"hidden": hidden} | model.block_args)
-    block.name = "feedforward"  # Its weights then have the paths of a built-in block's.
-    return block
+
+    return {
+        key: value
+        for key, value in model.block_args.items()
+        if names(block, key) or not any(names(other, key) for other in model.blocks)
+    }
 
 
-def _head(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
+def _head(model: ModelConfig, spec: DataSpec, stem: keras.Layer) -> Iterator[keras.Layer]:
     if model.block != "dense" and model.norm != "none":
-        yield parts.NORMS[model.norm](epsilon=model.norm_epsilon, name="head_norm")
+        yield parts.norm(model.norm, model.norm_epsilon, "head_norm", (model.depth, model.depth))
     if model.stem == "patches":
         yield keras.layers.GlobalAveragePooling1D(name="head_mean")
-    initializer = parts.INITIALIZERS["zeros" if model.zero_head else model.init]()
+    if model.tie_head:
+        yield TiedHead(stem, dtype="float32", name="head")
+        return
     yield keras.layers.Dense(
-        spec.outputs, kernel_initializer=initializer, dtype="float32", name="head"
+        spec.outputs,
+        use_bias=model.bias or model.block == "dense",
+        kernel_initializer=parts.INITIALIZERS["zeros" if model.zero_head else model.init](),
+        dtype="float32",
+        name="head",
     )
 
 
@@ -225,11 +302,9 @@ def _blaming_the_block(model: ModelConfig) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, InputError) or (
-            model.block in registry.BUILT_IN and not model.block_args
-        ):
+        if isinstance(error, InputError) or not (model.plugin_parts or model.block_args):
             raise
+        given = f" with model.block_args={model.block_args}" * bool(model.block_args)
         raise InputError(
-            f"The block {model.block} cannot be built with model.block_args={model.block_args}: "
-            f"{first_line(error)}."
+            f"The {plugins_named(model)} cannot be built{given}: {first_line(error)}."
         ) from error

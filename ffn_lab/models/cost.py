@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import keras
 
 from ffn_lab.config import ModelConfig
-from ffn_lab.layers import FeedForward, MixerBlock, Residual, parts
+from ffn_lab.layers import FeedForward, Residual, parts
 from ffn_lab.layers.parts import Shape
 from ffn_lab.models import builder, initial, params, traced_flops
 from ffn_lab.models.params import ParamInfo
@@ -79,9 +79,7 @@ def measure(model: ModelConfig, spec: DataSpec) -> Cost:
         with keras.StatelessScope(initialize_variables=False):
             core = builder.build_core(model, spec)
             layers = tuple(_layers(core, model.context))
-            return Cost(
-                spec.input_shape, layers, tuple(params.of(core)), initial.unreached(core, model)
-            )
+            return Cost(spec.input_shape, layers, tuple(params.of(core)), initial.unreached(core))
 
     # Keras lists the variables that it has yet to allocate, one list a thread, and would allocate
     # these at its next chance. The list ends with the thread.
@@ -90,11 +88,11 @@ def measure(model: ModelConfig, spec: DataSpec) -> Cost:
 
 
 def _layers(core: keras.Model, context: int) -> Iterator[LayerCost]:
+    counted: set[int] = set()  # A weight that several layers share counts where it first occurs.
     for layer in core.layers[1:]:
         shape = (1, *(size or context for size in layer.input.shape[1:]))
         output = tuple(size or context for size in layer.output.shape[1:])
-        pieces = [layer.tokens, layer.channels] if isinstance(layer, MixerBlock) else [layer]
-        for piece in pieces:
+        for piece in builder.pieces(layer):
             inner = piece.branch if isinstance(piece, Residual) else piece
             products = _multiply_adds(inner, shape)
             hidden = _hidden_values(inner, shape) if inner is not piece else 0
@@ -102,16 +100,17 @@ def _layers(core: keras.Model, context: int) -> Iterator[LayerCost]:
                 name=layer.name if piece is layer else f"{layer.name}/{piece.name}",
                 part=builder.part_of(layer),
                 kind=type(inner).__name__,
-                feedforward_params=_params(inner) if builder.is_feedforward(piece) else 0,
+                feedforward_params=_params(inner, counted) if builder.is_feedforward(piece) else 0,
                 output_shape=output,
-                params=_params(piece),
+                params=_params(piece, counted),
                 flops=None if products is None else 2 * products,
                 activations=3 * math.prod(output) + 2 * hidden,
             )
+            counted.update(map(id, piece.weights))
 
 
-def _params(layer: keras.Layer) -> int:
-    return sum(math.prod(weight.shape) for weight in layer.weights)
+def _params(layer: keras.Layer, counted: set[int]) -> int:
+    return sum(math.prod(weight.shape) for weight in layer.weights if id(weight) not in counted)
 
 
 def _hidden_values(branch: keras.Layer, shape: Shape) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import MixerBlock, Residual, parts, registry
-from ffn_lab.layers.attention import SelfAttention
+from ffn_lab.layers.attention import GroupedAttention, SelfAttention
 
 _Kernel = tuple[str, keras.Layer]  # A path, and a layer that has a kernel and its initializer.
 
@@ -28,10 +28,17 @@ def reseed(seed: int | None, path: str) -> None:
 
 def draw(core: keras.Model, model: ModelConfig, seed: int) -> None:
     """Draw each kernel again by its path. `model.init` and `model.zero_branch` reach a plug-in."""
+    drawn: set[int] = set()  # A shared layer goes by its first path.
     for path, root in _roots(core):
-        kernels, is_plugin = list(_kernels(path, root)), _is_plugin(root, model)
-        output = _output(root, kernels) if is_plugin or isinstance(root, SelfAttention) else None
+        kernels, is_plugin = list(_kernels(path, root)), registry.is_plugin(root)
+        is_branch = isinstance(root, SelfAttention | GroupedAttention) or (
+            is_plugin and "/" in path
+        )
+        output = _output(root, kernels) if is_branch else None
         for own, layer in kernels:
+            if id(layer) in drawn:
+                continue
+            drawn.add(id(layer))
             initializer = layer.kernel_initializer
             if model.zero_branch and layer is output:
                 initializer = parts.INITIALIZERS["zeros"]()
@@ -43,10 +50,10 @@ def draw(core: keras.Model, model: ModelConfig, seed: int) -> None:
                 layer.kernel.assign(values)
 
 
-def unreached(core: keras.Model, model: ModelConfig) -> tuple[str, ...]:
+def unreached(core: keras.Model) -> tuple[str, ...]:
     """The settings that find nothing to act on inside a plug-in's block."""
     for path, root in _roots(core):
-        if _is_plugin(root, model):
+        if registry.is_plugin(root) and root.name == "feedforward":
             kernels = list(_kernels(path, root))
             reached = {
                 "init": any(_is_default(layer.kernel_initializer) for _, layer in kernels),
@@ -81,14 +88,10 @@ def _kernels(path: str, layer: keras.Layer) -> Iterator[_Kernel]:
         yield from _kernels(f"{path}/{attribute if is_unnamed else child.name}", child)
 
 
-def _is_plugin(root: keras.Layer, model: ModelConfig) -> bool:
-    return root.name == "feedforward" and model.block not in registry.BUILT_IN
-
-
 def _output(root: keras.Layer, kernels: list[_Kernel]) -> keras.Layer | None:
     """The layer that writes a branch's output: the one called `down`, or else the last."""
     if isinstance(root, SelfAttention):
-        return root.attention.output_dense
+        return root.down
     named = [layer for path, layer in kernels if path.endswith("/down")]
     return (named or [None, *(layer for _, layer in kernels)])[-1]
 

@@ -11,8 +11,9 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 from ffn_lab.config import ModelConfig, settings
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
-from ffn_lab.pretrained.repository import PICKLED, PREFIX, Repository
+from ffn_lab.pretrained.repository import PICKLED, Repository
 from ffn_lab.records.folders import RunFolder
+from ffn_lab.system.hub import PREFIX
 
 # Hugging Face's names for activations, and ours.
 ACTIVATIONS = {

@@ -11,9 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ffn_lab.errors import InputError, first_line
-from ffn_lab.system.startup import flag_in_environment
+from ffn_lab.system.hub import PREFIX, download
 
-PREFIX = "hf:"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _MAX_JSON_BYTES = 16 * 2**20
@@ -39,7 +38,7 @@ class Repository:
             raise InputError(
                 f"There is no folder {self.name}. For Hugging Face, write hf:OWNER/NAME."
             )
-        return self._download(name)
+        return download(self.name, name, self.offline)
 
     def config(self) -> dict[str, object]:
         if (config := self._json("config.json")) is None:
@@ -68,24 +67,6 @@ class Repository:
                 return dict(json.loads(file.read(_MAX_JSON_BYTES)))
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise InputError(f"Cannot read {path}: {first_line(error)}.") from None
-
-    def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-        try:
-            if not (self.offline or flag_in_environment("FFN_LAB_OFFLINE")):
-                return Path(hf_hub_download(self.name, name))
-            # hf_hub_download uses the network even when it is told to keep to local files.
-            cached = try_to_load_from_cache(self.name, name)
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            raise InputError(
-                f"Cannot get {name} of {self.name} from Hugging Face: {first_line(error)}."
-            ) from None
-        if cached is None and name in ("config.json", "tokenizer.json"):
-            raise InputError(f"{self.name} is not in the cache, and --offline forbids a download.")
-        return Path(cached) if isinstance(cached, str) else None
 
     def _no_weights(self) -> InputError:
         return InputError(

@@ -112,12 +112,13 @@ def loss_without_each(anatomy: Anatomy, sample: Sample) -> list[float | None]:
     """The loss when the stream goes past one block. None for a block that changes the width."""
     losses: list[list[np.ndarray]] = [[] for _ in anatomy.blocks]
     for x, labels in sample.batches():
-        stream = anatomy.stem(x)
-        for index, block in enumerate(anatomy.blocks):
-            after = block.layer(stream)
+        before = stream = anatomy.stem(x)
+        for index, after in enumerate(anatomy.streams(stream)):
             if after.shape == stream.shape:
-                losses[index].append(Outcomes.of(anatomy.rest(stream, index + 1), labels).losses)
-            stream = after
+                is_parallel = anatomy.blocks[index].is_parallel
+                logits = anatomy.rest(before if is_parallel else stream, index - is_parallel, index)
+                losses[index].append(Outcomes.of(logits, labels).losses)
+            before, stream = stream, after
     return [float(np.concatenate(own).mean()) if own else None for own in losses]
 
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from ffn_lab.probes import measures
+from ffn_lab.probes import measures, plugin_values
 from ffn_lab.probes.taps import Anatomy, Tap
 from ffn_lab.records.run import BlockHealth
 
@@ -66,7 +67,10 @@ def profile(
 
 def flat(activate: Callable[[Any], Any], pre: Any) -> np.ndarray:
     """Where a bounded activation has levelled off. One like ReLU is off, but never saturated."""
-    slopes = _slopes(activate, tf.cast(tf.linspace(-_FAR, _FAR, 601), pre.dtype))
+    # A layer may have a weight for each unit.
+    units = pre.shape[-1] if isinstance(activate, keras.Layer) else 1
+    line = tf.cast(tf.linspace([-_FAR] * units, [_FAR] * units, 601), pre.dtype)
+    slopes = _slopes(activate, line).max(1)
     threshold = measures.FLAT * slopes.max()
     if max(slopes[0], slopes[-1]) >= threshold:
         return np.zeros(pre.shape, bool)
@@ -95,6 +99,7 @@ def _health(tap: Tap, gradient_norm: float | None, update_ratio: float | None) -
         effective_rank=measures.effective_rank(output),
         dead_share=dead,
         saturated_share=saturated,
+        plugin_values=plugin_values.of(tap) or None,
     )
 
 

@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ffn_lab.layers import MixerBlock, Residual
+from ffn_lab.layers import Residual, notes
+from ffn_lab.layers.notes import Notes
 from ffn_lab.models import builder
 from ffn_lab.probes import hidden
 from ffn_lab.probes.hidden import Hidden
@@ -21,6 +22,7 @@ class Block:
     number: int
     kind: BlockKind
     layer: keras.Layer
+    is_parallel: bool = False  # Whether it reads the input of the block before it.
 
     @property
     def branch(self) -> keras.Layer:
@@ -36,6 +38,7 @@ class Tap:
     output: tf.Tensor
     added: tf.Tensor | None
     hidden: Hidden | None
+    notes: Notes
 
 
 class Anatomy:
@@ -48,28 +51,43 @@ class Anatomy:
             for part in ("stem", "blocks", "head")
         )
         self.blocks = [
-            Block(number, _kind(piece), piece)
+            Block(number, _kind(piece), piece, bool(half and layer.parallel))
             for number, layer in enumerate(layers, 1)
-            for piece in (
-                [layer.tokens, layer.channels] if isinstance(layer, MixerBlock) else [layer]
-            )
+            for half, piece in enumerate(builder.pieces(layer))
         ]
 
     def stem(self, x: np.ndarray) -> tf.Tensor:
         return _through(self._stem, tf.convert_to_tensor(x))
 
-    def rest(self, x: tf.Tensor, start: int) -> tf.Tensor:
+    def streams(
+        self, x: tf.Tensor, start: int = 0, without: int | None = None
+    ) -> Iterator[tf.Tensor]:
+        """The stream after each block from `blocks[start]` on. It goes past `blocks[without]`."""
+        before = x
+        for index, block in enumerate(self.blocks[start:], start):
+            if index == without:
+                before = x
+            elif block.is_parallel:
+                x = x + block.layer.contribution(before)
+            else:
+                before, x = x, block.layer(x)
+            yield x
+
+    def rest(self, x: tf.Tensor, start: int, without: int | None = None) -> tf.Tensor:
         """The logits, for a stream that enters at `blocks[start]`."""
-        return _through([*(block.layer for block in self.blocks[start:]), *self._head], x)
+        for stream in self.streams(x, start, without):
+            x = stream
+        return self.head(x)
 
     def head(self, x: tf.Tensor) -> tf.Tensor:
-        return self.rest(x, len(self.blocks))
+        return _through(self._head, x)
 
     def taps(self, x: tf.Tensor) -> Iterator[Tap]:
         """Each block in turn, from the stem's output."""
+        before = x
         for block in self.blocks:
-            tap = _tap(block, x)
-            x = tap.output
+            tap = _tap(block, before if block.is_parallel else x, x)
+            before, x = x, tap.output
             yield tap
 
 
@@ -83,11 +101,13 @@ def _kind(piece: keras.Layer) -> BlockKind:
     return "feedforward" if builder.is_feedforward(piece) else "token_mixing"
 
 
-def _tap(block: Block, x: tf.Tensor) -> Tap:
-    layer = block.layer
-    if not isinstance(layer, Residual):
-        return Tap(block, x, layer(x), None, hidden.of(layer, x))
-    added = layer.contribution(x)
-    return Tap(
-        block, x, layer.join(x, added), added, hidden.of(layer.branch, layer.branch_input(x))
-    )
+def _tap(block: Block, x: tf.Tensor, stream: tf.Tensor) -> Tap:
+    layer, added = block.layer, None
+    with notes.taking(Notes()) as noted:
+        if isinstance(layer, Residual):
+            added = layer.contribution(x)
+            output = stream + added if block.is_parallel else layer.join(x, added)
+        else:
+            output = layer(x)
+    units = hidden.of(block.branch, x if added is None else layer.branch_input(x))
+    return Tap(block, x, output, added, units, noted)

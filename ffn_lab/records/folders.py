@@ -95,6 +95,7 @@ _OUR_NAMES = (
     *("data.json", "summary.json", "metrics.jsonl", "model.keras", "checkpoints", "tensorboard"),
     *("trials", "results.json", "results.csv", "results.md", "results.tex", "report.html"),
     *("study.yaml", "figures", "probes.jsonl", "inspect.html", "inspect.json", "parts.json"),
+    "tokenizer.json",
 )
 
 
@@ -114,8 +115,14 @@ class RunFolder(Folder):
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
-    def begin(self, config: Config, spec: DataSpec) -> None:
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer.json"
+
+    def begin(self, config: Config, spec: DataSpec, tokenizer: str | None = None) -> None:
         files.write_text(self.path / self.MARKER, settings.as_yaml(config))
+        if tokenizer:
+            files.write_text(self.tokenizer, tokenizer)
         files.write_record(self.path / "data.json", spec)
 
     @property

@@ -9,7 +9,7 @@ from ffn_lab.errors import InputError, either
 from ffn_lab.records.base import Omitted, Real, Record, Stored
 
 SplitName = Literal["train", "validation", "test"]
-Metric = Literal["accuracy", "rmse", "loss"]
+Metric = Literal["accuracy", "rmse", "loss", "bits_per_byte"]
 SPLITS: tuple[SplitName, ...] = get_args(SplitName)
 BlockKind = Literal["feedforward", "token_mixing"]
 
@@ -29,6 +29,7 @@ class Scores(Record):
     balanced_accuracy: Omitted[Real] = None
     examples: int
     perplexity: Omitted[Real] = None
+    bits_per_byte: Omitted[Real] = None
 
     def value(self, metric: Metric | Literal["balanced_accuracy"]) -> float | None:
         number: float | None = getattr(self, metric)
@@ -46,6 +47,7 @@ class Parts(Record):
     loss: list[Real]
     correct: list[float]
     labels: list[float]
+    text_bytes: Omitted[list[float]] = None
 
 
 class SplitParts(Stored):
@@ -64,6 +66,10 @@ class MetricsLine(Record):
     rmse: Omitted[Real] = None
     balanced_accuracy: Omitted[Real] = None
     perplexity: Omitted[Real] = None
+    bits_per_byte: Omitted[Real] = None
+    auxiliary_loss: Omitted[Real] = (
+        None  # What layers add to the training loss. It is not in `loss`.
+    )
     gradient_norm: Omitted[Real] = None
     learning_rate: Omitted[Real] = None
     examples_per_second: Omitted[Real] = None
@@ -91,12 +97,15 @@ class BlockHealth(Record):
     effective_rank: Measure
     dead_share: Measure
     saturated_share: Measure
+    plugin_values: Omitted[dict[str, Measure]] = None  # Its small weights, and what it logs.
 
     def measures(self) -> dict[str, float | None]:
         return {name: getattr(self, name) for name in MEASURES}
 
 
-MEASURES = tuple(name for name in BlockHealth.model_fields if name not in ("block", "kind"))
+MEASURES = tuple(
+    name for name in BlockHealth.model_fields if name not in ("block", "kind", "plugin_values")
+)
 
 
 class ProbeLine(Record):

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from typing import Literal
 
-from ffn_lab.records.base import Record
+from ffn_lab.records.base import Omitted, Record
 from ffn_lab.records.run import Metric
 
 # How people write "no value", as `key` spells them.
@@ -36,6 +36,7 @@ class DataSpec(Record):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     tokens: str | None = None  # How a text was cut. Its classes are then the vocabulary.
+    separator: Omitted[int] = None  # The token between documents. It is never scored.
     columns: tuple[Column, ...] = ()
     target: str | None = None  # A table's column.
     target_mean: float = 0.0
@@ -50,6 +51,13 @@ class DataSpec(Record):
     def metric(self) -> Metric:
         """The score that a model of this data is judged by."""
         return "loss" if self.tokens else "accuracy" if self.classes else "rmse"
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """All that it can be judged by."""
+        if self.tokens:
+            return "loss", "accuracy", "bits_per_byte"
+        return "loss", self.metric
 
     @property
     def input_names(self) -> list[str]:

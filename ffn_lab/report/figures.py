@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, TypedDict
 
 import matplotlib
@@ -80,8 +80,9 @@ def line(index: int) -> LineStyle:
     return {"color": colour(index), "linestyle": dashes(index), "marker": marker(index)}
 
 
-def legend(figure: Figure, names: list[str]) -> None:
-    handles = [Line2D([], [], **line(index)) for index in range(len(names))]
+def legend(figure: Figure, names: list[str], drawn: Collection[int] | None = None) -> None:
+    shown = range(len(names)) if drawn is None else sorted(drawn)
+    handles, names = [Line2D([], [], **line(i)) for i in shown], [names[i] for i in shown]
     figure.legend(handles, names, loc="outside upper center", ncols=legend_columns(names))
 
 

@@ -1,7 +1,8 @@
 """Profiles across depth: one chart a measure, with the block's number along the x axis."""
 
 import math
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -23,6 +24,8 @@ MEASURES = {
     "saturated_share": ("saturated units", False),
 }
 KINDS = {"feedforward": "Feedforward blocks", "token_mixing": "Token-mixing blocks"}
+KINDS |= {"plugin": "The plug-in's own weights and logged values"}
+_Values = Callable[[BlockHealth], Mapping[str, float | None]]
 
 
 def to_tensorboard(
@@ -36,48 +39,85 @@ def to_tensorboard(
         log.scalars(
             {f"{group}/{m}": v for m, v in block.measures().items() if v is not None}, block.block
         )
+        own = (block.plugin_values or {}).items()
+        log.scalars({f"{group}/{name}": v for name, v in own if v is not None}, block.block)
         for name, (counts, edges) in drawn.items():
             log.histogram(f"{group}/{name}", counts, edges, block.block)
 
 
 def draw_all(lines: Mapping[str, Sequence[BlockHealth]]) -> dict[str, Figure]:
     """For each kind of block that occurs, a figure with a line for each named profile."""
-    present = {block.kind for blocks in lines.values() for block in blocks}
-    return {kind: _draw(lines, kind) for kind in KINDS if kind in present}
+    drawn = {
+        kind: _draw(
+            {n: [b for b in own if b.kind == kind] for n, own in lines.items()},
+            BlockHealth.measures,
+        )
+        for kind in ("feedforward", "token_mixing")
+    }
+    drawn["plugin"] = _draw(lines, _plugin_values)
+    return {kind: figure for kind, figure in drawn.items() if figure}
+
+
+def plugin_curves(log: EventLog, line: ProbeLine) -> None:
+    """A plug-in's values against the step, with a chart for each block."""
+    log.scalars(
+        {
+            f"plugin/{name}/block_{block.block}": value
+            for block in line.blocks
+            for name, value in _plugin_values(block).items()
+            if value is not None
+        },
+        line.step,
+    )
 
 
 def over_training(probes: list[ProbeLine]) -> dict[str, Sequence[BlockHealth]]:
     return {f"step {line.step:,}": line.blocks for line in probes}
 
 
-@figures.style()
-def _draw(lines: Mapping[str, Sequence[BlockHealth]], kind: str) -> Figure:
-    def values(blocks: Sequence[BlockHealth], measure: str) -> np.ndarray:
-        found = figures.numbers([b.measures()[measure] for b in blocks if b.kind == kind])
-        return np.where(found > 0, found, np.nan) if MEASURES[measure][1] else found
+def _plugin_values(block: BlockHealth) -> dict[str, float | None]:
+    """Both halves of a block have a norm, and may log under one name."""
+    suffix = " in token mixing" * (block.kind == "token_mixing")
+    return {name + suffix: value for name, value in (block.plugin_values or {}).items()}
 
-    series = {m: [values(blocks, m) for blocks in lines.values()] for m in MEASURES}
-    series = {m: own for m, own in series.items() if np.isfinite(np.concatenate(own)).any()}
-    rows = max(1, math.ceil(len(series) / 4))
-    columns = max(1, math.ceil(len(series) / rows))
-    figure, panels = figures.panels(rows, columns, 10, 2.45 * rows + 0.2 * (len(lines) // 4))
+
+@figures.style()
+def _draw(lines: Mapping[str, Sequence[BlockHealth]], read: _Values) -> Figure | None:
+    series: dict[str, dict[int, dict[int, float]]] = {}  # By measure, line and block.
+    for index, blocks in enumerate(lines.values()):
+        for block in blocks:
+            for measure, value in read(block).items():
+                is_logarithmic = read is not _plugin_values and MEASURES[measure][1]
+                if value is not None and (value > 0 or not is_logarithmic):
+                    series.setdefault(measure, {}).setdefault(index, {})[block.block] = value
+    if not series:
+        return None
+    rows = math.ceil(len(series) / 4)
+    columns = math.ceil(len(series) / rows)
+    height = 2.45 * rows + 0.2 * (len(lines) // 4)
+    figure, panels = figures.panels(rows, max(columns, 3), 10, height)
     for axes in panels[len(series) :]:
         axes.remove()
     for axes, (measure, own) in zip(panels, series.items(), strict=False):
-        for index, (blocks, drawn) in enumerate(zip(lines.values(), own, strict=True)):
-            numbers = [block.block for block in blocks if block.kind == kind]
-            axes.plot(numbers, drawn, **figures.line(index), markersize=2.5, linewidth=1.3)
-        title, logarithmic = MEASURES[measure]
-        axes.set(title=title, xlabel="block")
+        for index, points in own.items():
+            axes.plot(
+                *zip(*points.items(), strict=True),
+                **figures.line(index),
+                markersize=2.5,
+                linewidth=1.3,
+            )
+        is_ours = read is not _plugin_values
+        title, is_logarithmic = MEASURES[measure] if is_ours else (measure[:60], False)
+        axes.set(title=textwrap.fill(title, 30), xlabel="block")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        if logarithmic:
-            everything = np.concatenate(own)
-            axes.set_ylim(np.nanmin(everything) / 1.3, np.nanmax(everything) * 1.3)
+        if is_logarithmic:
+            everything = [value for points in own.values() for value in points.values()]
+            axes.set_ylim(min(everything) / 1.3, max(everything) * 1.3)
             figures.log_axis(axes.yaxis)
-        elif measure.endswith("share"):
+        elif is_ours and measure.endswith("share"):
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-        else:
+        elif is_ours:
             axes.set_ylim(bottom=0)
-    figures.legend(figure, list(lines))
+    figures.legend(figure, list(lines), {index for own in series.values() for index in own})
     return figure

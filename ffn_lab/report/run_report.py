@@ -57,9 +57,11 @@ def write(folder: RunFolder) -> RunReport:
 
 @figures.style()
 def curves(metrics: list[MetricsLine]) -> bytes:
-    figure, panels = figures.panels(1, 4, 10, 2.7)
     score = "rmse" if any(line.rmse is not None for line in metrics) else "accuracy"
-    for axes, name in zip(panels, ("loss", score, "learning_rate", "gradient_norm"), strict=True):
+    names = ["loss", score, "learning_rate", "gradient_norm"]
+    names += ["auxiliary_loss"] * any(line.auxiliary_loss for line in metrics)
+    figure, panels = figures.panels(1, len(names), 10, 2.7)
+    for axes, name in zip(panels, names, strict=True):
         for index, split in enumerate(("train", "validation")):
             lines = [line for line in metrics if line.split == split and name in line.numbers()]
             values = figures.numbers([line.numbers()[name] for line in lines])

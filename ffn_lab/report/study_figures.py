@@ -194,4 +194,4 @@ def _scale(results: Results) -> int:
 
 
 def _label(results: Results, split: str) -> str:
-    return f"{split} {results.metric}" + " (%)" * (results.metric == "accuracy")
+    return f"{split} {results.metric.replace('_', ' ')}" + " (%)" * (results.metric == "accuracy")

@@ -42,14 +42,13 @@ def change(results: Results, number: float | None, sign: str = "+") -> str:
 
 
 def unit(results: Results) -> str:
-    if results.metric == "loss":
-        return "nats"
-    return "points" if results.metric == "accuracy" else "target units"
+    units = {"loss": "nats", "bits_per_byte": "bits per byte", "accuracy": "points"}
+    return units.get(results.metric, "target units")
 
 
 def measure(results: Results) -> str:
     is_crossed = results.folds and results.split == "test"
-    metric = results.metric.replace("rmse", "RMSE")
+    metric = results.metric.replace("rmse", "RMSE").replace("_", " ")
     return f"{'cross-validated' if is_crossed else results.split} {metric}"
 
 

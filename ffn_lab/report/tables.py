@@ -25,8 +25,9 @@ _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
 def scores(values: Scores) -> str:
     """A split's scores in words."""
     if values.perplexity is not None:
+        bits = f"{values.bits_per_byte:.4f} bits per byte, " if values.bits_per_byte else ""
         return (
-            f"loss {values.loss:.4f}, perplexity {values.perplexity:.2f}, "
+            f"loss {values.loss:.4f}, perplexity {values.perplexity:.2f}, {bits}"
             f"on {values.examples:,} tokens"
         )
     forms = {"accuracy": "accuracy {:.2%}", "balanced_accuracy": "balanced accuracy {:.2%}"}

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from ffn_lab.config import ModelConfig
 from ffn_lab.config.schema import MAX_EXPANSION
 from ffn_lab.errors import InputError
-from ffn_lab.layers import registry
 from ffn_lab.models import cost
 from ffn_lab.records.spec import DataSpec
+from ffn_lab.system.names import GATED
 
 TOLERANCE = 0.02
 _MAX_WIDTH = 2**17
@@ -55,17 +55,19 @@ class _Sizer:
 
 
 class _HiddenSizer(_Sizer):
-    """The same as a function of the block's hidden width."""
+    """The same as a function of the block's hidden width. A list keeps its proportions."""
 
     def __init__(self, name: str, model: ModelConfig, spec: DataSpec, kind: str) -> None:
         super().__init__(name, model, spec, kind)
-        self._hidden_at_1 = model.width * (2 / 3 if model.block in registry.GATED else 1)
-        self.width = max(1, round(model.expansion * self._hidden_at_1))
-        self.most = int(MAX_EXPANSION * self._hidden_at_1 / 2)
+        self._hidden_at_1 = model.width * (2 / 3 if model.blocks[0] in GATED else 1)
+        self.width = max(1, round(model.expansions[0] * self._hidden_at_1))
+        self._ratios = [own / model.expansions[0] for own in model.expansions]
+        self.most = int(MAX_EXPANSION * self._hidden_at_1 / 2 / max(self._ratios))
 
     def at(self, width: int) -> ModelConfig:
-        expansion = self._model.expansion if width == self.width else width / self._hidden_at_1
-        return self._model.model_copy(update={"expansion": float(f"{expansion:.7g}")})
+        first = self._model.expansions[0] if width == self.width else width / self._hidden_at_1
+        each = tuple(float(f"{first * ratio:.7g}") for ratio in self._ratios)
+        return self._model.model_copy(update={"expansion": each if each[1:] else each[0]})
 
 
 def match(
@@ -105,7 +107,7 @@ def _differ_in_block(arm: ModelConfig, baseline: ModelConfig) -> bool:
     differing = {key for key, value in arm if value != getattr(baseline, key)}
     differing -= {"name"} | arm.unused | baseline.unused
     has_hidden = not {arm.block, baseline.block} & {"none", "dense"}
-    return has_hidden and bool(differing) and differing <= {"block", "block_args"}
+    return has_hidden and bool(differing) and differing <= {"block", "block_args", "share_blocks"}
 
 
 def _by_width(

@@ -22,7 +22,8 @@ from ffn_lab.studies import looks
 MAX_ARMS = 100
 MAX_SEEDS = 1000
 DEFAULT_SEEDS = 5
-DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01, "rmse": 0.002}  # The last, of the deviation.
+# That of the RMSE is a share of the target's standard deviation.
+DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01, "bits_per_byte": 0.005, "rmse": 0.002}
 _BUDGET = re.compile(r"(params|flops)(?:\s*:\s*(\d+\.?\d*(?:e\d+)?)\s*([kmgb]?))?")
 
 

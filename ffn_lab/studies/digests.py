@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from ffn_lab.config import Config, RuntimeConfig
-from ffn_lab.layers import registry
 from ffn_lab.system import plugins
+from ffn_lab.system.names import REGISTERED
 from ffn_lab.training import devices
 
 _PACKAGE = Path(__file__).parent.parent
@@ -42,14 +42,20 @@ def build(runtime: RuntimeConfig) -> str:
 
 
 def plugins_used(config: Config) -> dict[str, str]:
-    """The one that defines the run's block, and any that registers none and so may do anything."""
-    own = registry.USER_BLOCKS.get(config.model.block)
-    others = {cls.__module__ for cls in registry.USER_BLOCKS.values() if cls is not own}
-    others -= {own.__module__} if own else set()
+    """The files that define the run's parts, and any that registers none and so may do anything."""
+    used = config.model.plugin_parts
+    has_layers = any(key in ("block", "token_mixing") for key, _ in used)
+    needed: set[str] = set()
+    others: set[str] = set()
+    for key, registered in REGISTERED.items():
+        for name, part in registered.items():
+            # A user's layer may name another file's activation or norm.
+            is_needed = (key, name) in used or (has_layers and key in ("activation", "norm"))
+            (needed if is_needed else others).add(part.__module__)
     return {
-        n: digest
-        for n, digest in config.plugins.items()
-        if plugins.module_name(digest) not in others
+        name: digest
+        for name, digest in config.plugins.items()
+        if plugins.module_name(digest) not in others - needed
     }
 
 

@@ -44,6 +44,8 @@ def _reading(scores: Scores, parts: Parts | None, metric: Metric) -> Reading:
             np.array(parts.correct if metric == "accuracy" else parts.loss),
             np.array(parts.labels),
         )
+        if metric == "bits_per_byte":
+            sums, labels = sums / np.log(2), np.array(parts.text_bytes)
         pulls = (sums - labels * sums.sum() / labels.sum()) / labels.sum()
         if metric == "rmse":  # The root's slope.
             pulls *= value / (2 * scores.loss or 1)

@@ -63,16 +63,18 @@ def propose(
         warn(caution)
     configs, amount = _within_budget(study, configs, session)
     speed, arms = estimate.flops_a_second(), []
-    seen: dict[str, tuple[list[str], tuple[str, ...], DataSpec]] = {}
+    seen: dict[tuple[str, str], tuple[list[str], DataSpec]] = {}
+    cautions: list[str] = []
+    held_out: dict[str, list[float]] = {}
     for number, arm in enumerate(study.arms, 1):
         try:
             run = train.prepare(session, configs[arm.name])
         except InputError as error:
             raise InputError(f"In the arm {arm.name}: {error}") from None
-        seen.setdefault(
-            run.data.origin, (overview.lines(run.data), run.data.cautions, run.data.spec)
-        )
-        first = next(iter(seen.values()))[2]
+        source = run.data.origin, run.config.data.tokens
+        seen.setdefault(source, (overview.lines(run.data), run.data.spec))
+        cautions += run.data.cautions
+        first = next(iter(seen.values()))[1]
         if run.data.spec.metric != first.metric:
             raise InputError(f"The arm {arm.name} has no {first.metric}, so it cannot be compared.")
         for key in arm.fixed.intersection(run.ignored()):
@@ -80,6 +82,8 @@ def propose(
                 f"In the arm {arm.name}, {key} has no effect inside the block "
                 f"{run.config.model.block}."
             )
+        if (sizes := run.data.validation.text_bytes()) is not None:
+            held_out.setdefault(run.data.origin, []).append(float(sizes.sum()))
         rates, decays = study.grid(arm)
         arms.append(
             ArmPlan(
@@ -96,14 +100,19 @@ def propose(
                 **dict(run.timing(speed)),
             )
         )
+    if any(max(sizes) > 1.01 * min(sizes) for sizes in held_out.values()):
+        cautions.append(
+            "The arms are not scored on quite the same text. With data.tokens=bytes, a single file "
+            "keeps its own encoding and line ends, and is split by bytes."
+        )
     plan = Plan(
         name=study.name,
         question=study.options.question,
         definition=settings.as_json(study.tree),
         written=settings.as_json(study.written),
         command=command,
-        data_cautions=[caution for _, cautions, _ in seen.values() for caution in cautions],
-        dataset=", ".join(dict.fromkeys(spec.name for _, _, spec in seen.values())),
+        data_cautions=list(dict.fromkeys(cautions)),
+        dataset=", ".join(dict.fromkeys(spec.name for _, spec in seen.values())),
         metric=metric,
         split=study.split,
         margin=margin,
@@ -113,7 +122,7 @@ def propose(
         looks=study.looks,
         arms=arms,
     )
-    lines = [line for lines, _, _ in seen.values() for line in lines]
+    lines = [line for lines, _ in seen.values() for line in lines]
     return Proposal(plan=plan, machine=offered, device=session.cluster.devices.name, overview=lines)
 
 
@@ -162,7 +171,11 @@ def _within_budget(
 def _measure(study: Study, spec: DataSpec) -> tuple[Metric, float]:
     """The metric, and the margin in it."""
     metric, margin = study.options.metric or spec.metric, study.options.margin
-    if metric != "loss" and (metric == "rmse") != (spec.metric == "rmse"):
+    if metric not in spec.metrics:
         raise InputError(f"This data has no {metric}. Use metric: {spec.metric}.")
+    if spec.tokens and len({arm.config.data.tokens for arm in study.arms}) > 1:
+        if study.options.metric not in (None, "bits_per_byte"):
+            warn(f"The arms' tokens differ, so they are compared in bits per byte, not {metric}.")
+        metric = "bits_per_byte"
     usual = DEFAULT_MARGIN[metric] * (spec.target_std if metric == "rmse" else 1)
     return metric, float(f"{usual:.2g}") if margin is None else margin

@@ -8,7 +8,6 @@ from functools import cached_property
 
 from ffn_lab.config import given, precedence, yaml_text
 from ffn_lab.config.given import PathLike
-from ffn_lab.config.kinds import kind_of
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
 from ffn_lab.records.folders import StudyFolder
@@ -68,7 +67,7 @@ class Request:
         if self.study is None:
             raise InputError("ablate needs a study: a YAML file, or a name such as activation.")
         path, keys = definition.locate(self.study), self.study_keys()
-        is_flat = kind_of(self.given.get("data.dataset")) in ("table", "vectors")
+        is_flat = precedence.kind_given(self.given) in ("table", "vectors")
         if path == COMPARE and is_flat and not self.models:
             keys["arms"] = {name: {"model": name} for name in _ON_TABLES}
         return self.checked(definition.read(path, self.given, keys, self.offline))
@@ -81,6 +80,11 @@ class Request:
         )
         for name in plugins.changed(study.arms[0].config.plugins, self.plugins):
             warn(f"The plug-in {name} has changed since these settings were stored.")
+        for arm in () if self.plugins else study.arms:
+            try:
+                given.check_names(arm.config.model)
+            except InputError as error:
+                raise InputError(f"In the arm {arm.name}: {error}") from None
         _warn_of_twins(study.arms)
         hashes = {"plugins": plugins.fingerprints(self.plugins)}
         arms = (replace(arm, config=arm.config.model_copy(update=hashes)) for arm in study.arms)

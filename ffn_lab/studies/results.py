@@ -183,15 +183,21 @@ def _curves(folders: list[RunFolder], split: str, metric: Metric) -> Curves:
 def _profile(folders: list[RunFolder]) -> list[BlockHealth]:
     """Each block's measures at the end of training: the median over seeds."""
 
-    def median(blocks: tuple[BlockHealth, ...], measure: str) -> float | None:
-        values = [getattr(block, measure) for block in blocks]
-        return None if None in values else float(np.median(values))
+    def merged(blocks: tuple[BlockHealth, ...]) -> BlockHealth:
+        values: dict[str, object] = {
+            name: _median([getattr(block, name) for block in blocks]) for name in MEASURES
+        }
+        if names := blocks[0].plugin_values:
+            each = [block.plugin_values or {} for block in blocks]
+            values["plugin_values"] = {n: _median([own.get(n) for own in each]) for n in names}
+        return blocks[0].model_copy(update=values)
 
     last = [lines[-1].blocks for folder in folders if (lines := folder.probes())]
-    return [
-        seeds[0].model_copy(update={measure: median(seeds, measure) for measure in MEASURES})
-        for seeds in zip(*last, strict=True)
-    ]
+    return [merged(seeds) for seeds in zip(*last, strict=True)]
+
+
+def _median(values: list[float | None]) -> float | None:
+    return None if None in values else float(np.median(np.array(values, float)))
 
 
 def _still_improving(plan: Plan, curves: Curves) -> bool:

@@ -76,6 +76,10 @@ def amended(plan: Plan, folder: StudyFolder, request: Request) -> tuple[Plan, St
 def with_arms(plan: Plan, grown: Plan) -> Plan:
     """`grown` is the larger study, planned anew. Stored arms keep their folders and settings."""
     stored, runtime = {arm.name: arm for arm in plan.arms}, plan.arms[0].config.runtime
+    if grown.metric != plan.metric:
+        raise InputError(
+            f"With the new arms, the study's metric would be {grown.metric}. {_START_ANOTHER}"
+        )
     arms, number = [], len(stored)
     for arm in grown.arms:
         if arm.name not in stored:

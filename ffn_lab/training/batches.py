@@ -13,12 +13,12 @@ import numpy as np
 from ffn_lab.config import Config
 from ffn_lab.data.images.augment import Augmentation
 from ffn_lab.data.rows import Split
-from ffn_lab.layers import registry
 from ffn_lab.training import optimizers
 from ffn_lab.training.cluster import Cluster
 
 _ORDER, _AUGMENT, _DROPOUT = range(3)  # Independent streams of one seed.
 _LEAST_TO_HALVE = 128
+_MOST_TO_SHUFFLE = 2**22  # Windows of a text.
 _Item = TypeVar("_Item")
 
 
@@ -69,7 +69,7 @@ def lanes(config: Config, cluster: Cluster) -> int:
     busier. A user's block may take statistics over its batch, so it always gets the whole one.
     """
     is_one_cpu = cluster.kind == "CPU" and cluster.replicas == 1
-    is_known = config.model.stem == "patches" and config.model.block in registry.BUILT_IN
+    is_known = config.model.stem == "patches" and not config.model.plugin_parts
     return 2 if is_one_cpu and is_known and config.train.batch_size >= _LEAST_TO_HALVE else 1
 
 
@@ -79,15 +79,32 @@ def training_layout(config: Config, cluster: Cluster) -> Layout:
     return Layout(config.train.examples_per_step, cluster, micro_batches, 1 + in_pairs)
 
 
-def positions(seed: int, steps: range, batch_size: int, examples: int) -> np.ndarray:
+def positions(
+    seed: int, steps: range, batch_size: int, examples: int, is_text: bool = False
+) -> np.ndarray:
     """(step, row): consecutive slices of one shuffled epoch after another."""
     epochs, places = np.divmod(
         np.arange(steps.start * batch_size, steps.stop * batch_size), examples
     )
     for epoch in range(epochs[0], epochs[-1] + 1):
         part = slice(*np.searchsorted(epochs, [epoch, epoch + 1]))
-        places[part] = _order(seed, epoch, examples)[places[part]]
+        if is_text and examples > _MOST_TO_SHUFFLE:
+            places[part] = _strided(seed, epoch, examples, places[part])
+        else:
+            places[part] = _order(seed, epoch, examples)[places[part]]
     return places.reshape(len(steps), batch_size)
+
+
+def _strided(seed: int, epoch: int, examples: int, places: np.ndarray) -> np.ndarray:
+    """An order that needs no list: long strides around the examples, which meet each one once."""
+    random = np.random.default_rng([seed, _ORDER, epoch])
+    start, stride = (
+        int(random.integers(examples)),
+        int(random.integers(examples // 4, examples // 2)),
+    )
+    while math.gcd(stride, examples) > 1:
+        stride += 1
+    return (start + stride * places.astype(object)) % examples  # Products may pass 64 bits.
 
 
 @functools.lru_cache(maxsize=2)
@@ -100,10 +117,10 @@ def training_batches(
 ) -> Iterator[tuple[Batch, np.ndarray]]:
     """For each range of steps, this worker's share of their batches, and their learning rates."""
     layout, augmentation = training_layout(config, cluster), Augmentation.of(config.data)
-    seed, total = config.seed, config.train.steps or 0
+    seed, total, is_text = config.seed, config.train.steps or 0, bool(config.model.window)
 
     def chosen(steps: range) -> np.ndarray:
-        return layout.deal(positions(seed, steps, layout.examples, len(split)))
+        return layout.deal(positions(seed, steps, layout.examples, len(split), is_text))
 
     inputs = split.inputs(chosen(steps).ravel() for steps in calls)
     for steps, x in zip(calls, inputs, strict=True):
@@ -120,7 +137,7 @@ def training_batches(
         ]
         batch = Batch(
             inputs=x.reshape(where.shape + x.shape[1:]),
-            labels=split.labels[where],
+            labels=split.labels_at(where),
             weights=layout.weights(len(steps), layout.examples),
             draws=layout.deal(np.stack(draws)),
             seeds=np.stack(seeds, axis=1),

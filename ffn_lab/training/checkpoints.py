@@ -21,7 +21,8 @@ class Position:
 
     step: int = 0
     first_loss: float | None = None
-    unlogged: list[list[float]] = field(default_factory=list)  # Loss, accuracy, norm a step.
+    # For each step: the loss, the accuracy, the gradient's norm and the auxiliary loss.
+    unlogged: list[list[float]] = field(default_factory=list)
     best_step: int = 0
     best: Scores | None = None  # The validation scores at `best_step`.
     merits: dict[str, list[float]] = field(default_factory=dict)  # See `Selection`.
@@ -82,6 +83,8 @@ def load(path: Path) -> Checkpoint:
         header = json.loads(archive["header"].tobytes())
         files.check_format(header.pop("format"), path)
         header["best"] = header["best"] and Scores.model_validate(header["best"])
+        # Formats 1 and 2 have no auxiliary loss.
+        header["unlogged"] = [[*row, 0.0][:4] for row in header["unlogged"]]
 
         def group(prefix: str) -> dict[str, np.ndarray]:
             return {n.removeprefix(prefix): archive[n] for n in archive if n.startswith(prefix)}

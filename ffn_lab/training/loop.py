@@ -154,7 +154,7 @@ class Loop:
     def _record(self, steps: range, log: StepLog, rate: float, seconds: float) -> None:
         position = self.position
         position.step = steps.stop
-        failed = ~np.isfinite(log.loss + log.gradient_norm)
+        failed = ~np.isfinite(log.loss + log.auxiliary_loss + log.gradient_norm)
         if self.config.train.precision == "float16":
             failed &= log.loss_scale < 1  # Until then, an overflow only skips its step.
         if failed.any():
@@ -162,18 +162,21 @@ class Loop:
             raise self._diverged("the loss or its gradient is not finite")
         if position.first_loss is None:
             position.first_loss = float(log.loss[0])
-        position.unlogged += np.stack([log.loss, log.accuracy, log.gradient_norm], 1).tolist()
+        columns = [log.loss, log.accuracy, log.gradient_norm, log.auxiliary_loss]
+        position.unlogged += np.stack(columns, 1).tolist()
         if self._due(self._log_every):
             window = np.ma.masked_invalid(position.unlogged).mean(0).filled(np.nan)
             position.unlogged = []
-            loss, accuracy, norm = window.tolist()
-            train, spec = self.config.train, self.data.spec
+            loss, accuracy, norm, auxiliary = window.tolist()
+            train, spec, size = self.config.train, self.data.spec, self.data.bytes_a_token
             line = MetricsLine(
                 step=position.step,
                 split="train",
                 loss=loss,
                 accuracy=accuracy if spec.classes else None,
                 rmse=None if spec.classes else rmse(loss, spec),
+                bits_per_byte=size and loss / math.log(2) / size,
+                auxiliary_loss=auxiliary or None,
                 gradient_norm=norm,
                 learning_rate=rate,
                 examples_per_second=len(steps) * train.examples_per_step / seconds,

@@ -45,7 +45,10 @@ class Monitor:
         state.load_weights(self._anatomy.core, now)
         batch = self._sampler.probe_batch(self._data.train)
         profile = health.profile(self._anatomy, batch.x, batch.labels, before)
-        self._folder.append(ProbeLine(step=step, blocks=profile.blocks))
+        line = ProbeLine(step=step, blocks=profile.blocks)
+        self._folder.append(line)
+        if any(block.plugin_values for block in line.blocks):
+            profiles.plugin_curves(self._pictures, line)
         log = EventLog(self._folder.tensorboard / "blocks" / f"step_{step:07}")
         profiles.to_tensorboard(log, profile.blocks, profile.histograms)
         if self._config.probes.images and not self._data.spec.tokens:

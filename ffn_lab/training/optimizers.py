@@ -11,7 +11,6 @@ import tensorflow as tf
 from ffn_lab.config import TrainConfig
 from ffn_lab.models.params import ParamInfo, Role
 
-BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
 SGD_MOMENTUM = 0.9
 MUON_MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Jordan et al. 2024.
@@ -40,7 +39,7 @@ def slot_count(optimizer: str, info: ParamInfo) -> int:
 
 
 def update(
-    optimizer: str,
+    config: TrainConfig,
     info: ParamInfo,
     weights: tf.Tensor,
     gradient: tf.Tensor,
@@ -53,12 +52,13 @@ def update(
     """The new weights and slots after update number `count`, counted from 1."""
     if info.is_matrix:
         weights -= weights * decay * rate
-    match rule(optimizer, info):
+    match rule(config.optimizer, info):
         case "adamw":
-            mean = slots[0] + (gradient - slots[0]) * (1 - BETA_1)
-            square = slots[1] + (tf.square(gradient) - slots[1]) * (1 - BETA_2)
-            size = rate * tf.sqrt(1 - BETA_2**count) / (1 - BETA_1**count)
-            return weights - size * mean / (tf.sqrt(square) + EPSILON), [mean, square]
+            beta1, beta2 = config.adam_beta1, config.adam_beta2
+            mean = slots[0] + (gradient - slots[0]) * (1 - beta1)
+            square = slots[1] + (tf.square(gradient) - slots[1]) * (1 - beta2)
+            size = rate * tf.sqrt(1 - beta2**count) / (1 - beta1**count)
+            return weights - size * mean / (tf.sqrt(square) + config.adam_epsilon), [mean, square]
         case "muon":
             momentum = MUON_MOMENTUM * slots[0] + gradient
             matrices = tf.reshape(gradient + MUON_MOMENTUM * momentum, (-1, *info.matrix))

@@ -14,10 +14,10 @@ TRAINING_EXAMPLES = 5000  # A summary scores this many of the training split.
 def from_rows(rows: np.ndarray, split: Split, spec: DataSpec) -> Scores:
     """`rows` is (3, examples): each one's summed loss, correct labels and labels."""
     total, correct, examples = rows.sum(1).tolist()
-    loss, balanced = total / examples, None
+    loss, balanced, sizes = total / examples, None, split.text_bytes()
     if spec.unbalanced:
-        right, sizes = np.bincount(split.labels, rows[1]), np.bincount(split.labels)
-        balanced = float(np.mean(right[sizes > 0] / sizes[sizes > 0]))
+        right, counts = np.bincount(split.labels, rows[1]), np.bincount(split.labels)
+        balanced = float(np.mean(right[counts > 0] / counts[counts > 0]))
     return Scores(
         loss=loss,
         accuracy=correct / examples if spec.classes else None,
@@ -25,12 +25,15 @@ def from_rows(rows: np.ndarray, split: Split, spec: DataSpec) -> Scores:
         balanced_accuracy=balanced,
         examples=round(examples),
         perplexity=math.exp(min(loss, 700)) if spec.tokens else None,
+        bits_per_byte=None if sizes is None else total / math.log(2) / float(sizes.sum()),
     )
 
 
 def in_parts(rows: np.ndarray, split: Split, data: Dataset) -> Parts:
-    loss, correct, labels = (np.bincount(data.parts(split), own).tolist() for own in rows)
-    return Parts(loss=loss, correct=correct, labels=labels)
+    parts, sizes = data.parts(split), split.text_bytes()
+    loss, correct, labels = (np.bincount(parts, own).tolist() for own in rows)
+    text_bytes = None if sizes is None else np.bincount(parts, sizes).tolist()
+    return Parts(loss=loss, correct=correct, labels=labels, text_bytes=text_bytes)
 
 
 def rmse(loss: float, spec: DataSpec) -> float:

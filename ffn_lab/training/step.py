@@ -26,7 +26,7 @@ class Step:
         self._core = core
         self._stacks = stacks
         self._train = config.train
-        self._classes = len(spec.classes)
+        self._spec, self._classes = spec, len(spec.classes)
         self._preprocess = whole.preprocessor(config, spec)
         self._preprocess.build((None, *spec.input_shape))
         self._augmentation = Augmentation.of(config.data)
@@ -39,31 +39,46 @@ class Step:
     def _backward(
         self, stacked: Tensors, buffers: Tensors, counters: tf.Tensor, batch: Batch
     ) -> tuple[Tensors, Tensors, tf.Tensor]:
-        """These rows' share of the gradient, new buffers, and their share of [loss, accuracy]."""
-        labels = batch.labels
-        targets = tf.one_hot(labels, self._classes) if self._classes else labels[:, None]
-        x, targets = self._augmentation.apply(self._preprocess(batch.inputs), targets, batch.draws)
+        """These rows' share of the gradient, new buffers, and their share of the metrics.
+
+        The metrics are the task's loss, the accuracy, and the sum of the `add_loss` terms.
+        """
+        x, targets = self._examples(batch)
         # Shares of the global batch add up to its mean, however unevenly it was divided.
         shares = batch.weights / self._train.examples_per_step
         weights = self._stacks.unpack(stacked)
         with tf.GradientTape() as tape:
             tape.watch(weights)
             logits, buffers, penalties = self._forward(weights, buffers, x, batch.seeds)
-            losses = self._losses(logits, targets)
-            loss = tf.reduce_sum(shares * (_mean_over_tokens(losses) + sum(penalties)))
-            scaled = loss * counters[1] if self._scales_loss else loss
+            loss = tf.reduce_sum(shares * _mean_over_tokens(self._losses(logits, targets)))
+            auxiliary = tf.reduce_sum(shares) * sum(penalties)
+            scaled = (loss + auxiliary) * (counters[1] if self._scales_loss else 1)
         gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
         gradients = self._stacks.pack([tf.convert_to_tensor(g) for g in gradients])
-        correct = _correct(logits, tf.argmax(targets, -1, tf.int32))
-        accuracy = tf.reduce_sum(shares * _mean_over_tokens(correct))
-        return gradients, buffers, tf.stack([loss, accuracy])
+        labels = targets if self._spec.tokens else tf.argmax(targets, -1, tf.int32)
+        accuracy = tf.reduce_sum(shares * _mean_over_tokens(_correct(logits, labels)))
+        return gradients, buffers, tf.stack([loss, accuracy, auxiliary])
+
+    def _examples(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        """Inputs and targets. A text's targets stay ids: a vocabulary is too wide for one-hot."""
+        if self._spec.tokens:
+            return batch.inputs, batch.labels
+        labels = batch.labels
+        targets = tf.one_hot(labels, self._classes) if self._classes else labels[:, None]
+        return self._augmentation.apply(self._preprocess(batch.inputs), targets, batch.draws)
 
     def _losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         if not self._classes:
             return tf.square(outputs - targets)[:, 0]
         smoothing = self._train.label_smoothing
-        smoothed = targets * (1 - smoothing) + smoothing / self._classes
-        return -tf.reduce_sum(smoothed * tf.nn.log_softmax(outputs), -1)
+        if not self._spec.tokens:
+            smoothed = targets * (1 - smoothing) + smoothing / self._classes
+            return -tf.reduce_sum(smoothed * tf.nn.log_softmax(outputs), -1)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, outputs)
+        if smoothing:
+            uniform = -tf.reduce_mean(tf.nn.log_softmax(outputs), -1)
+            losses = (1 - smoothing) * losses + smoothing * uniform
+        return losses
 
     def _update(
         self,
@@ -82,7 +97,7 @@ class Step:
             gradients = [gradient * (clip / tf.maximum(norm, clip)) for gradient in gradients]
         updated = [
             optimizers.update(
-                self._train.optimizer, stack.info, *group, count=count + 1, rate=rate, decay=decay
+                self._train, stack.info, *group, count=count + 1, rate=rate, decay=decay
             )
             for stack, *group in zip(
                 self._stacks.stacks, values.weights, gradients, values.slots, strict=True
@@ -119,6 +134,8 @@ class Step:
             return tf.stack([losses, tf.zeros_like(losses), tf.ones_like(losses)])
         rows, labels = labels.shape[0], tf.reshape(labels, [-1])
         logits, is_real = tf.reshape(logits, (-1, self._classes)), labels >= 0
+        if self._spec.separator is not None:
+            is_real &= labels != self._spec.separator
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(labels, 0), logits)
         columns = tf.stack([losses, _correct(logits, labels), tf.ones_like(losses)])
         return tf.reduce_sum(tf.reshape(tf.where(is_real, columns, 0.0), (3, rows, -1)), 2)

@@ -23,6 +23,7 @@ class StepLog(NamedTuple):
 
     loss: np.ndarray
     accuracy: np.ndarray
+    auxiliary_loss: np.ndarray
     gradient_norm: np.ndarray
     loss_scale: np.ndarray
     signal: np.ndarray  # Not 0 when any worker was asked to stop.
@@ -100,7 +101,7 @@ class Trainer:
         tf.nest.map_structure(
             lambda variable, value: variable.assign(value), self.state.variables, new
         )
-        return tf.stack([metrics[0], metrics[1], norm, new.counters[1], signal])
+        return tf.stack([*tf.unstack(metrics), norm, new.counters[1], signal])
 
     def _combined(
         self, sums: Tensors, buffers: Tensors, signal: tf.Tensor

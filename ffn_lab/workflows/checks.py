@@ -7,8 +7,7 @@ import psutil
 from ffn_lab.config import Config
 from ffn_lab.data.rows import Dataset
 from ffn_lab.errors import InputError
-from ffn_lab.layers import registry
-from ffn_lab.models import causality
+from ffn_lab.models import builder, causality
 from ffn_lab.models.cost import Cost
 from ffn_lab.training.cluster import Cluster
 
@@ -48,9 +47,9 @@ def check_weights_fit(cost: Cost) -> None:
 
 def check_causal(config: Config, data: Dataset) -> None:
     """The lab's own blocks treat each token alone. A user's has to be tried."""
-    is_users = config.model.block not in registry.BUILT_IN
-    if data.spec.tokens and is_users and causality.sees_the_future(config.model, data.spec):
+    model = config.model
+    if data.spec.tokens and model.plugin_parts and causality.sees_the_future(model, data.spec):
         raise InputError(
-            f"The block {config.model.block} lets a token see the ones after it, which it has to "
-            "predict. On text, a block's output must depend on no later token."
+            f"The {builder.plugins_named(model)} lets a token see the ones after it, which it has "
+            "to predict. On text, no output may depend on a later token."
         )

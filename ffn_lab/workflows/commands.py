@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ffn_lab.config import Config, given, settings
+from ffn_lab.config import Config, given, precedence, settings
 from ffn_lab.config.given import PathLike
 from ffn_lab.errors import InputError
 from ffn_lab.pretrained import architectures
@@ -187,7 +187,9 @@ def _open(
     if needs_data and "data.dataset" not in asked:
         raise InputError(f"{name} comes with no data. Add --dataset.")
     repository = Repository(str(name), offline)
-    own = settings.validate(architectures.read(repository).settings | {"train.batch_size": 8})
+    architecture = architectures.read(repository).settings
+    recipe = precedence.recipe(precedence.kind_given(architecture))
+    own = settings.validate(recipe | architecture | {"train.batch_size": 8})
     return repository, given.reopened_config(own, asked, plugins, (*also_free, "model.context"))
 
 

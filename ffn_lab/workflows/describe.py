@@ -2,6 +2,7 @@
 
 from ffn_lab.config import Config
 from ffn_lab.data import sources
+from ffn_lab.data.text import cache
 from ffn_lab.errors import InputError
 from ffn_lab.models import cost
 from ffn_lab.records.answers import DescribedLayer, Description
@@ -35,10 +36,12 @@ def _spec(
         raise InputError(
             "A text has no --input_shape. Set model.context, and --classes for its vocabulary."
         )
-    name, own_classes = "the input", 256 if is_text else 10
+    name, own_classes = "the input", 10
     own_shape: tuple[int, ...] = (context,) if is_text else (28, 28, 1)
+    if is_text and not (config.data.dataset or classes):
+        own_classes = cache.vocabulary_size(config.data.tokens, offline)
     if config.data.dataset and not ((shape or is_text) and classes):
-        known = sources.load(config.data, offline=offline, context=context)[0].spec
+        known = sources.load(config.data, offline=offline, context=config.model.window)[0].spec
         if not (shape or classes):
             return known
         name, own_shape, own_classes = known.name, known.input_shape, len(known.classes)

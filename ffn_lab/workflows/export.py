@@ -50,6 +50,8 @@ def export(origin: Origin, config: Config, output: Path) -> Export:
             except tf.errors.OpError as error:
                 raise OSError(error.message) from error
             (folder / "interface.json").write_text(files.to_json(interface.as_json()) + "\n")
+            if trained.tokenizer and trained.tokenizer.definition:
+                (folder / "tokenizer.json").write_text(trained.tokenizer.definition, "utf-8")
             folder.rename(output)
     return Export(output=str(output), **dict(interface))
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 from scipy.special import softmax
 
 from ffn_lab.config import Config
 from ffn_lab.errors import InputError
+from ffn_lab.models.decoding import Decoder
 from ffn_lab.records.answers import Continued, Predictions
 from ffn_lab.training import cluster
 from ffn_lab.workflows.trained import Origin, load
@@ -18,20 +18,16 @@ def generate(
 ) -> Predictions:
     cluster.start(config.runtime)
     trained = load(origin, config)
-    tokenizer, context = trained.tokenizer, config.model.context
+    tokenizer = trained.tokenizer
     assert tokenizer, "only a model of text gets here"
-    encoded = [
-        tokenizer.encode(prompt.encode(errors="surrogateescape")).tolist() for prompt in prompts
-    ]
+    encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
     if not all(encoded):
         raise InputError("A prompt is empty. Give at least one character.")
-    last_logits = tf.function(
-        lambda ids: trained.core(ids)[0, -1], input_signature=[tf.TensorSpec((1, None), tf.int32)]
-    )
+    decoder = Decoder(trained.core, config.model)
     random, results = np.random.default_rng(config.seed), []
     for prompt, ids in zip(prompts, encoded, strict=True):
         for _ in range(length):
-            logits = last_logits([ids[-context:]]).numpy().astype(np.float64)
+            logits = decoder.logits(ids).astype(np.float64)
             chosen = (
                 random.choice(len(logits), p=softmax(logits / temperature))
                 if temperature

@@ -17,8 +17,8 @@ def input_statistics(origin: str, data: DataSpec, offline: bool) -> DataSpec:
         shape, statistics = theirs.input_shape, {"mean": theirs.mean, "std": theirs.std}
         if theirs.tokens and theirs.classes != data.classes:
             raise InputError(
-                f"{data.name} has a different set of characters from {origin}. "
-                "Use data.tokens=bytes for both."
+                f"{data.name} has a different vocabulary from {origin}. Train that run with "
+                "subwords, such as data.tokens=bpe:4096, which fit any text."
             )
     else:
         architecture = architectures.read(Repository(origin, offline))

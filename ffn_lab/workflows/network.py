@@ -95,7 +95,8 @@ class Network:
                 folder.check_unused()
             stop = stack.enter_context(signals.stop_requests())
             if cluster.is_chief:
-                folder.begin(config, self.data.spec)
+                tokenizer = self.data.tokenizer
+                folder.begin(config, self.data.spec, tokenizer.definition if tokenizer else None)
                 folder.rewind(loop.position.log_sizes)
             setup_seconds = time.monotonic() - started
             try:

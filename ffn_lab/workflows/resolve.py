@@ -15,9 +15,7 @@ EVALUATIONS = 10
 def with_data(config: Config, data: Dataset, dataset_name: str) -> Config:
     """The settings with everything that was left open filled in."""
     train = config.train
-    if train.select_by not in ("auto", "loss", data.spec.metric) and (
-        train.select_by == "rmse" or not data.spec.classes
-    ):
+    if train.select_by not in ("auto", *data.spec.metrics):
         raise InputError(f"This data has no {train.select_by}. Use {data.spec.metric} or loss.")
     by_epochs = math.ceil(train.epochs * data.epoch / train.examples_per_step)
     steps = train.steps or max(by_epochs, train.min_steps)
@@ -30,6 +28,8 @@ def with_data(config: Config, data: Dataset, dataset_name: str) -> Config:
     }
     if config.data.data_dir:
         filled["data.data_dir"] = os.path.abspath(os.path.expanduser(config.data.data_dir))
+    if config.data.tokens.lower().endswith(".json"):
+        filled["data.tokens"] = os.path.realpath(os.path.expanduser(config.data.tokens))
     if (origin := config.model.init_from) and os.path.exists(os.path.expanduser(origin)):
         filled["model.init_from"] = os.path.realpath(os.path.expanduser(origin))
     if config.model.stem == "patches" and not data.spec.columns:

@@ -1,10 +1,14 @@
 """What runs in one process share: the devices, a data set and a compiled model."""
 
+from pathlib import Path
+
 from ffn_lab.config import Config, settings
 from ffn_lab.data import sources
 from ffn_lab.data.rows import Dataset, Readers
+from ffn_lab.data.text import tokenizers
 from ffn_lab.errors import InputError, LabError, first_line
-from ffn_lab.layers import registry
+from ffn_lab.models import builder
+from ffn_lab.records.folders import RunFolder
 from ffn_lab.training import batches
 from ffn_lab.training.cluster import Cluster
 from ffn_lab.training.trainer import Trainer
@@ -35,16 +39,25 @@ class Session:
         self._data: tuple[object, Dataset, str] | None = None
         self._trainers: dict[str, Trainer] = {}
 
-    def dataset(self, config: Config) -> tuple[Dataset, str]:
-        """The data, and the value of `data.dataset` that names it."""
-        context = config.model.context
-        if self._data is None or self._data[0] != (config.data, context):
+    def dataset(self, config: Config, begun: RunFolder | None = None) -> tuple[Dataset, str]:
+        """The data, and the value of `data.dataset` that names it.
+
+        A run that has `begun`, or that starts from another, keeps the subwords that are stored.
+        """
+        origin = config.model.init_from and RunFolder(Path(config.model.init_from).expanduser())
+        stored = next((run for run in (begun, origin) if run and run.tokenizer.exists()), None)
+        spec = stored and stored.spec()
+        key = config.data, config.model.window, spec
+        if self._data is None or self._data[0] != key:
             self._data = None
-            readers = Readers(self.cluster.worker, self.cluster.workers, self.cluster.total)
             loaded = sources.load(
-                config.data, offline=self.offline, readers=readers, context=context
+                config.data,
+                offline=self.offline,
+                readers=Readers(self.cluster.worker, self.cluster.workers, self.cluster.total),
+                context=config.model.window,
+                tokenizer=tokenizers.of_run(stored, spec) if stored and spec else None,
             )
-            self._data = (config.data, context), *loaded
+            self._data = key, *loaded
         return self._data[1:]
 
     def trainer(self, config: Config, data: Dataset) -> Trainer:
@@ -75,10 +88,10 @@ def compile_trainer(config: Config, data: Dataset, cluster: Cluster) -> Trainer:
         with cluster.explaining_failures():
             trainer.train(*next(feed), decay=0.0)
     except Exception as error:
-        if config.model.block in registry.BUILT_IN or isinstance(error, LabError):
+        if not config.model.plugin_parts or isinstance(error, LabError):
             raise
         raise InputError(
-            f"The block {config.model.block} fails in a compiled training step: "
+            f"The {builder.plugins_named(config.model)} fails in a compiled training step: "
             f"{first_line(error)}."
         ) from error
     return trainer

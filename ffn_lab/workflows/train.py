@@ -44,8 +44,8 @@ class Run(Protocol):
     ) -> Summary: ...
 
 
-def prepare(session: Session, config: Config) -> Run:
-    data, name = session.dataset(config)
+def prepare(session: Session, config: Config, begun: RunFolder | None = None) -> Run:
+    data, name = session.dataset(config, begun)
     config = resolve.with_data(config, data, name)
     if config.model.is_trees:
         from ffn_lab.baselines.trees import Trees  # scikit-learn takes a second to import.
@@ -60,7 +60,7 @@ def train(
     session = Session(cluster.start(config.runtime), offline)
     say(f"Devices: {session.cluster}")
     with session.cluster.explaining_failures():
-        run = prepare(session, config)
+        run = prepare(session, config, folder if resume else None)
         say("\n".join(overview.lines(run.data)))
         for caution in run.data.cautions:
             warn(caution)

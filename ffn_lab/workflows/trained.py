@@ -14,7 +14,6 @@ from ffn_lab.errors import InputError, first_line
 from ffn_lab.models import builder, cost, whole
 from ffn_lab.pretrained import architectures, weights
 from ffn_lab.pretrained.repository import Repository
-from ffn_lab.pretrained.tokenizer import HubTokenizer
 from ffn_lab.records.folders import RunFolder
 from ffn_lab.records.spec import DataSpec
 from ffn_lab.system.console import warn
@@ -39,7 +38,7 @@ class Trained:
         data, _ = sources.load(
             self.config.data,
             offline=offline,
-            context=self.config.model.context,
+            context=self.config.model.window,
             tokenizer=self.tokenizer,
             known=self.spec,
         )
@@ -101,18 +100,22 @@ def _run(folder: RunFolder, config: Config) -> Trained:
             f"The weights in {folder.path} are damaged, or do not fit its config.yaml: "
             f"{first_line(error)}."
         ) from error
-    return Trained(core, config, spec, tokenizers.tokenizer_of(spec) if spec.tokens else None)
+    return Trained(core, config, spec, tokenizers.of_run(folder, spec) if spec.tokens else None)
 
 
 def _checkpoint(checkpoint: Repository, config: Config) -> Trained:
     architecture, tokenizer = architectures.read(checkpoint), None
+    facts: dict[str, object]
     if architecture.kind == "gpt2":
-        tokenizer = HubTokenizer(checkpoint, architecture.classes)
+        if (path := checkpoint.file("tokenizer.json")) is None:
+            raise InputError(f"{checkpoint.name} has no tokenizer.json.")
+        tokenizer = tokenizers.Subwords.read(path, architecture.classes)
         facts = {
             "input_shape": (config.model.context,),
             "input_dtype": "int32",
             "classes": tokenizer.vocabulary,
             "tokens": tokenizer.kind,
+            "separator": tokenizer.separator,
         }
     elif architecture.classes:
         facts = {

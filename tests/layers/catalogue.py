@@ -24,6 +24,10 @@ CASES = {
     "token_gating": (lambda: token_mixing.SpatialGating(5), TOKENS),
     "token_pooling": (token_mixing.TokenPooling, TOKENS),
     "attention": (lambda: attention.SelfAttention(2, causal=True), TOKENS),
+    "grouped": (
+        lambda: attention.GroupedAttention(2, kv_heads=1, rotary_base=100, qk_norm=True),
+        TOKENS,
+    ),
     "mixer": (lambda: layers.MixerBlock(5, residual={"dropout": 0.1}), TOKENS),
     "patches": (lambda: layers.PatchEmbedding(5, (2, 3), overlap=1, positions=True), (4, 9, 2)),
     "column_features": (lambda: columns.ColumnFeatures([0, 0], [True, False]), (2,)),
@@ -32,3 +36,4 @@ CASES = {
 }
 # The layers in which a padded token has no effect on the others.
 KEEP_PADDING_APART = ("feedforward", "bottleneck", "gated", "hidden", "residual", "attention")
+KEEP_PADDING_APART += ("grouped",)

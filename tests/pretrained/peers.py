@@ -35,6 +35,28 @@ def llama(folder):
     return feedforward(model)
 
 
+def whole(folder, name="Llama", **options):
+    """Its weights as arrays, and its logits."""
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "vocab_size": 50}
+    config = getattr(transformers, f"{name}Config")(**sizes, num_attention_heads=4, **options)
+    model = shaken(getattr(transformers, f"{name}ForCausalLM")(config))
+    ids = torch.randint(50, (2, 300))
+    return {"x": ids, "y": model(ids).logits, **model.state_dict()}
+
+
+def plain_llama(folder):
+    return whole(folder)
+
+
+def grouped_tied_llama(folder):
+    return whole(folder, num_key_value_heads=2, tie_word_embeddings=True)
+
+
+def qwen3(folder):
+    """A Llama with QK norm."""
+    return whole(folder, "Qwen3", num_key_value_heads=1, head_dim=8)
+
+
 def smollm(_):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     return feedforward(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
@@ -78,7 +100,7 @@ def mixer(folder):
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    for write in (llama, smollm, distilgpt2, mixer):
+    for write in (llama, smollm, distilgpt2, mixer, plain_llama, grouped_tied_llama, qwen3):
         folder = Path(sys.argv[1], write.__name__)
         folder.mkdir()
         np.savez(folder / "expected.npz", **write(folder))

@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 
 from ffn_lab import api
+from ffn_lab.config import DataConfig, precedence
+from ffn_lab.data import sources
+from ffn_lab.models import builder
+from ffn_lab.records.spec import DataSpec
 from tests.support import ROOT, striped, verses, write_idx
 
 PYTHON = ROOT / ".venv" / "peers" / "bin" / "python"
@@ -38,6 +42,51 @@ def test_feedforward_layers_equal_transformers(peers, name):
     )
     for layer, theirs in zip(layers, expected["y"], strict=True):
         assert_agrees(layer(expected["x"]), theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("plain_llama", {}),
+        ("grouped_tied_llama", {"model.kv_heads": 2, "model.tie_head": True}),
+        ("qwen3", {"model.kv_heads": 1, "model.qk_norm": True}),
+    ],
+)
+def test_the_llama_backbone_gives_the_logits_of_transformers(peers, name, changes):
+    theirs = np.load(peers / name / "expected.npz")
+    sizes = {"model.width": 32, "model.depth": 2, "model.block_args.hidden": 40}
+    sizes |= {"model.name": "llama", "model.context": 300, "model.rotary_base": 10_000}
+    spec = DataSpec(name="", input_shape=(300,), classes=("",) * 50, tokens="subwords")
+    core = builder.build_core(precedence.resolve(sizes | changes).model, spec)
+    layers = {
+        "model.embed_tokens": core.get_layer("stem"),
+        "model.norm": core.get_layer("head_norm"),
+    }
+    if "model.tie_head" not in changes:
+        layers["lm_head"] = core.get_layer("head")
+    for index in range(2):
+        block = core.get_layer(f"block_{index + 1}")
+        attention, mlp = block.tokens.branch, block.channels.branch
+        own = {f"mlp.{part}_proj": getattr(mlp, part) for part in ("gate", "up", "down")}
+        own |= {f"self_attn.{p[0]}_proj": getattr(attention, p) for p in ("query", "key", "value")}
+        own |= {f"self_attn.{norm.name[0]}_norm": norm for norm in attention.norms}
+        own |= {"self_attn.o_proj": attention.down, "input_layernorm": block.tokens.norms[0]}
+        own |= {"post_attention_layernorm": block.channels.norms[0]}
+        layers |= {f"model.layers.{index}.{key}": layer for key, layer in own.items()}
+    for key, layer in layers.items():
+        weight = theirs[f"{key}.weight"]
+        layer.set_weights([weight if "embed" in key else weight.T])
+    error = np.abs(core(theirs["x"]) - theirs["y"]).max()
+    print(f"absolute error {error:.1e}")
+    assert error < 1e-4
+
+
+def test_a_hub_tokenizer_gives_the_ids_of_transformers(peers, tmp_path):
+    expected = np.load(peers / "distilgpt2" / "expected.npz")
+    (tmp_path / "a.txt").write_text(f"{expected['prompt']} and so on" * 20)
+    config = DataConfig(dataset=str(tmp_path / "a.txt"), tokens=DISTILGPT2)
+    data, _ = sources.load(config, context=expected["x"].size)
+    np.testing.assert_array_equal(data.train.take(np.array([0])), expected["x"])
 
 
 def test_distilgpt2_gives_the_logits_and_the_text_of_transformers(peers):

@@ -19,7 +19,7 @@ def keras_optimizer(name, core):
     elif name == "sgd":
         optimizer = keras.optimizers.SGD(**shared, momentum=0.9)
     else:
-        optimizer = keras.optimizers.AdamW(**shared)
+        optimizer = keras.optimizers.AdamW(**shared, beta_1=0.8, beta_2=0.95, epsilon=1e-4)
     optimizer.exclude_from_weight_decay([v for v in core.trainable_variables if v.name != "kernel"])
     return optimizer
 
@@ -28,6 +28,8 @@ def keras_optimizer(name, core):
 def test_five_steps_equal_keras(name):
     recipe = {"optimizer": name, "learning_rate": RATE, "weight_decay": DECAY, "clip_norm": CLIP}
     recipe |= {"warmup": 0, "schedule": "constant", "label_smoothing": 0.1}
+    if name == "adamw":
+        recipe |= {"adam_beta1": 0.8, "adam_beta2": 0.95, "adam_epsilon": 1e-4}
     trainer, run, core = ready(settings.flatten({"train": recipe, "model.depth": 2}))
     batch, rates = feed(trainer, run, range(5))
     log = trainer.train(batch, rates, DECAY)

@@ -1,1 +1,1 @@
-"""Texts, as tokens and as windows of them."""
+"""From a corpus to windows of tokens: read, divide, tokenize into a cache, and cut."""

@@ -1,68 +1,179 @@
 """From a text to token ids, and back."""
 
+import functools
 import io
-from dataclasses import dataclass
-from typing import Any, Protocol
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
 
 import numpy as np
+import tokenizers
 
-from ffn_lab.errors import InputError
+from ffn_lab.errors import InputError, first_line
+from ffn_lab.records.folders import RunFolder
 from ffn_lab.records.spec import DataSpec
 
+SEPARATOR = "<|endoftext|>"
+MAX_FILE_BYTES = 2**28
+_SEPARATORS = (SEPARATOR, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_LONG_WORD = re.compile(r"\S{128}")
 _BYTES = tuple(chr(byte) if byte < 128 else f"\\x{byte:02x}" for byte in range(256))
 
 
 class Tokenizer(Protocol):
-    @property
-    def kind(self) -> str: ...
+    kind: str
+    vocabulary: tuple[str, ...]
+    separator: int | None  # The token between documents.
+    definition: str | None  # The content of its tokenizer.json, if it needs one.
 
-    @property
-    def vocabulary(self) -> tuple[str, ...]: ...
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Text of a corpus, in which nothing stands for a special token."""
 
-    def encode(self, content: bytes) -> np.ndarray: ...
+    def encode_prompt(self, prompt: str) -> list[int]: ...
 
     def decode(self, ids: Any) -> str: ...
 
+    def lengths(self) -> list[int]:
+        """The bytes of text in each token. A subword tokenizer's may be right only roughly."""
+
 
 class Bytes:
-    kind, vocabulary = "bytes", _BYTES
+    kind = "bytes"
+    definition: str | None = None
 
-    def encode(self, content: bytes) -> np.ndarray:
-        return np.frombuffer(content, np.uint8).astype(np.int32)
+    def __init__(self, has_separator: bool) -> None:
+        self.vocabulary = _BYTES + (SEPARATOR,) * has_separator
+        self.separator = len(_BYTES) if has_separator else None
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts]
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        return self.encode([prompt])[0].tolist()
 
     def decode(self, ids: Any) -> str:
-        return bytes(list(ids)).decode(errors="replace")
+        pieces = (SEPARATOR.encode() if i == self.separator else bytes([i]) for i in ids)
+        return b"".join(pieces).decode(errors="replace")
+
+    def lengths(self) -> list[int]:
+        return [1] * len(self.vocabulary)
 
 
-@dataclass(frozen=True)
 class Characters:
-    vocabulary: tuple[str, ...]  # Sorted.
-    kind: str = "characters"
+    kind = "characters"
+    definition: str | None = None
 
-    def encode(self, content: bytes) -> np.ndarray:
-        text = as_text(content)
-        if unknown := set(text) - set(self.vocabulary):
+    def __init__(self, alphabet: Sequence[str], has_separator: bool) -> None:
+        self.vocabulary = (*alphabet, *[SEPARATOR] * has_separator)
+        self.separator = len(alphabet) if has_separator else None
+        self._ids = np.full(0x110000, -1, np.int32)
+        self._ids[list(map(ord, alphabet))] = range(len(alphabet))
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        joined = "".join(texts)
+        ids = self._ids[np.frombuffer(joined.encode("utf-32-le", "surrogatepass"), np.uint32)]
+        if ids.min(initial=0) < 0:
             raise InputError(
-                f"The model has never seen the character {min(unknown)!r}. Leave it out, or train "
-                "with data.tokens=bytes."
+                f"The model has never seen the character {joined[ids.argmin()]!r}. Leave it out, "
+                "or train with data.tokens=bytes."
             )
-        points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
-        return np.searchsorted(list(map(ord, self.vocabulary)), points).astype(np.int32)
+        return np.split(ids, np.cumsum([len(text) for text in texts])[:-1])
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        return self.encode([_with_plain_line_ends(prompt)])[0].tolist()
 
     def decode(self, ids: Any) -> str:
         return "".join(self.vocabulary[index] for index in ids)
 
+    def lengths(self) -> list[int]:
+        return [len(token.encode()) for token in self.vocabulary]
 
-def tokenizer_of(spec: DataSpec) -> Tokenizer:
+
+class Subwords:
+    """A tokenizer of Hugging Face's `tokenizers`. With `size`, it is for a model that exists."""
+
+    kind = "subwords"
+
+    def __init__(self, definition: str, size: int | None = None) -> None:
+        self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(definition)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        special = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
+        name = next((name for name in _SEPARATORS if name in special), None)
+        if name is None and size is None:
+            tokenizer.add_special_tokens([name := SEPARATOR])
+        self.separator: int | None = tokenizer.token_to_id(name) if name else None
+        self.definition: str | None = tokenizer.to_str()
+        own_size = 1 + max(tokenizer.get_vocab().values())
+        if own_size > (size or 2**21):
+            raise ValueError(f"it has {own_size:,} tokens, which is more than the model can have")
+        singly = [[index] for index in range(size or own_size)]
+        self.vocabulary = tuple(tokenizer.decode_batch(singly, skip_special_tokens=False))
+
+    @classmethod
+    def read(cls, path: Path, size: int | None = None) -> Self:
+        try:
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise ValueError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB, the limit")
+            return cls(path.read_text("utf-8-sig"), size)
+        except Exception as error:  # The library raises nothing narrower.
+            cause = getattr(error, "strerror", None) or first_line(error)
+            raise InputError(f"Cannot use {path} as a tokenizer.json: {cause}.") from None
+
+    def encode(self, texts: Sequence[str], is_corpus: bool = True) -> list[np.ndarray]:
+        self._tokenizer.encode_special_tokens = is_corpus
+        try:
+            encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"The tokenizer cannot read this text: {first_line(error)}.") from None
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        return self.encode([_with_plain_line_ends(prompt)], is_corpus=False)[0].tolist()
+
+    def decode(self, ids: Any) -> str:
+        return str(self._tokenizer.decode([int(index) for index in ids], skip_special_tokens=False))
+
+    def lengths(self) -> list[int]:
+        """A byte-level BPE writes each byte as one character, so for it these are exact."""
+        return [len(self._tokenizer.id_to_token(i) or "") for i in range(len(self.vocabulary))]
+
+
+def trained_bpe(texts: Iterable[str], size: int) -> str:
+    """The tokenizer.json of a byte-level BPE with up to `size` tokens, its separator included."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[SEPARATOR],
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    # Training takes time in the square of a word's length, and a text may have no spaces.
+    tokenizer.train_from_iterator(
+        map(functools.partial(_LONG_WORD.sub, "\\g<0>\n"), texts), trainer
+    )
+    return str(tokenizer.to_str())
+
+
+def of_run(folder: RunFolder, spec: DataSpec) -> Tokenizer:
     """The one that a run was trained with."""
-    return Bytes() if spec.tokens == "bytes" else Characters(spec.classes)
-
-
-def as_text(content: bytes) -> str:
-    """UTF-8, with or without a byte-order mark, and with any system's line ends."""
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
+    has_separator = spec.separator is not None
+    if spec.tokens == "bytes":
+        return Bytes(has_separator)
+    if spec.tokens == "characters":
+        return Characters(spec.classes[: spec.separator], has_separator)
+    tokenizer = Subwords.read(folder.tokenizer)
+    if tokenizer.vocabulary != spec.classes:
         raise InputError(
-            f"The text is not UTF-8 ({error.reason}). Save it as UTF-8, or set data.tokens=bytes."
-        ) from None
+            f"{folder.tokenizer} does not fit the run: its {len(tokenizer.vocabulary):,} tokens "
+            f"are not the {len(spec.classes):,} that the model was trained on. Restore the file."
+        )
+    return tokenizer
+
+
+def _with_plain_line_ends(text: str) -> str:
+    return io.StringIO(text, newline=None).read()

@@ -60,14 +60,6 @@ def load(name: str, data_dir: str, config: DataConfig, offline: bool, readers: R
     )
 
 
-def whole_text(name: str, data_dir: str, offline: bool) -> bytes:
-    """TFDS keeps tiny_shakespeare as three consecutive pieces, one a split."""
-    builder = tfds_download.find_builder(name, data_dir)
-    tfds_download.prepare(builder, offline)
-    pieces = (builder.as_dataset(split) for split in ("train", "validation", "test"))
-    return b"".join(row["text"] for piece in pieces for row in piece.as_numpy_iterator())
-
-
 def _keys(builder: Any) -> tuple[str, str]:
     """The names of the image and of its label."""
     features = builder.info.features
@@ -80,7 +72,8 @@ def _keys(builder: Any) -> tuple[str, str]:
     )
     if image is None or label is None:
         raise InputError(
-            f"{builder.name} is not a data set of images with one class each. Try fashion_mnist."
+            f"{builder.name} is not a data set of images with one class each. Try fashion_mnist, "
+            "or for a set of texts add --model=llama."
         )
     return image, label
 

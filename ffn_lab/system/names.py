@@ -1,0 +1,19 @@
+"""The names of a model's parts: the lab's own, and those that plug-ins have registered.
+
+They are kept apart from the layers, so that a misspelt one is refused before Keras loads.
+"""
+
+from typing import Any
+
+# Each gated block, and the activation of its gate.
+GATED = {"glu": "sigmoid", "reglu": "relu", "geglu": "gelu", "swiglu": "silu", "bilinear": "none"}
+# Both tables go by the setting of the model that chooses the part.
+BUILT_IN = {
+    "block": ("ffn", "dense", "none", "trees", *GATED),
+    "activation": ("gelu", "gelu_tanh", "relu", "relu2", "silu", "tanh", "sigmoid", "none"),
+    "norm": ("layer", "rms", "none"),
+    "token_mixing": ("none", "mlp", "linear", "gating", "pool", "attention"),
+}
+REGISTERED: dict[str, dict[str, Any]] = {kind: {} for kind in BUILT_IN}
+SYNONYMS = {"before": "pre", "after": "post", "around": "sandwich", "layernorm": "layer"}
+SYNONYMS |= {"rmsnorm": "rms", "swish": "silu", "squared_relu": "relu2"}
