@@ -230,7 +230,8 @@ def ablate(
             adds seeds in rounds, until every comparison is decided.
         max_seeds: The most seeds that "auto" may give an arm. The default is 16.
         folds: Cross-validate over this many folds.
-        budget: The size to match all arms to, such as "params:150k" or "flops:5M", or "none".
+        budget: The size to match all arms to, such as "params:150k", "active:150k" or "flops:5M",
+            or "none".
         repeat: Run the whole study at each of several values, as in "model.width=32,64".
         split: The split that the arms are judged on: "train", "validation" or "test".
         dry_run: Return the plan and a time estimate, and train nothing.

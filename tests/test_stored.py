@@ -65,6 +65,7 @@ def test_a_table_of_format_1_still_opens(stored, tmp_path):
 def test_a_text_of_format_1_still_opens(stored, tmp_path):
     folder = stored("text_format_1")
     scored = api.evaluate(folder, {"data.dataset": verses(tmp_path)}, split="test")
+    assert scored["test"].pop("bits_per_byte") > 0  # Format 1 did not store it.
     assert scored["test"] == pytest.approx(summary_of(folder)["test"], rel=1e-4)
     assert_keeps_keys("evaluate_text", scored)
     assert_keeps_keys("predict_text", api.predict(folder, "sun", length=3))

@@ -86,7 +86,7 @@ FLAGS = {
     ),
     "output": Flag("PATH", "where to write; it must not exist yet"),
     "budget": Flag(
-        "params:150k|flops:5M|params|flops|none",
+        "params:150k|active:150k|flops:5M|params|none",
         "choose each arm's width so that it has this size; by default, that of the smallest arm",
     ),
     "jobs": Flag(

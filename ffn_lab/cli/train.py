@@ -41,8 +41,9 @@ def run(options: SimpleNamespace) -> Json:
         offline=options.offline,
         profile=options.profile,
     )
-    if "diagnosis" in summary:
-        print(summary["diagnosis"])
+    for key in ("diagnosis", "routing_diagnosis"):
+        if key in summary:
+            print(summary[key])
     print(
         f"Validation {tables.scores(Scores(**summary['validation']))}, "
         f"at its best step, {summary['best_step']:,}"

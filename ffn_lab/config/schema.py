@@ -233,6 +233,10 @@ class ModelConfig(Section):
         return self.expansion if isinstance(self.expansion, tuple) else (self.expansion,)
 
     @property
+    def has_plain_experts(self) -> bool:
+        return "moe" in self.blocks and _word(self.block_args.get("expert")) == "ffn"
+
+    @property
     def window(self) -> int | None:
         """The context, for a model that reads text."""
         return self.context if self.stem == "tokens" else None
@@ -284,7 +288,7 @@ class ModelConfig(Section):
             "qk_norm": is_attention,
             "rotary_base": is_attention and self.positions == "rotary",
             "token_hidden": is_mlp or is_users,
-            "activation": is_mlp or "ffn" in self.blocks,
+            "activation": is_mlp or "ffn" in self.blocks or self.has_plain_experts,
             "wiring": self.token_mixing != "none",
             "zero_head": not self.tie_head,
         }

@@ -8,11 +8,13 @@
 They behave as Keras's own layers do. You can freeze them whole or in part, share them, quantize
 them to int8 or int4, and save and load the result. Import `ffn_lab.layers` before you load it.
 
-`FeedForward`, `GatedFeedForward` and `Residual` pass a padding mask on. `TokenMixing`, and so the
-default `MixerBlock`, mixes padded positions into the others, and Keras warns if it gets a mask.
+`FeedForward`, `GatedFeedForward`, `MixtureOfExperts` and `Residual` pass a padding mask on.
+`TokenMixing`, and so the default `MixerBlock`, mixes padded positions into the others, and Keras
+warns if it gets a mask. Quantizing leaves routed experts as they are.
 """
 
 from ffn_lab.layers import attention, columns, inputs, tokens  # noqa: F401  (saved models need them)
+from ffn_lab.layers.experts import MixtureOfExperts
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward
 from ffn_lab.layers.mixer import MixerBlock
 from ffn_lab.layers.notes import log_value
@@ -30,6 +32,7 @@ __all__ = [
     "FeedForward",
     "GatedFeedForward",
     "MixerBlock",
+    "MixtureOfExperts",
     "PatchEmbedding",
     "Residual",
     "TokenMixing",

@@ -1,16 +1,30 @@
-"""What layers tell whoever runs them, beside their outputs."""
+"""What layers and whoever runs them tell each other, beside inputs and outputs."""
 
 import contextlib
 import contextvars
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Routing(NamedTuple):
+    """What one call of a mixture of experts decided."""
+
+    layer: Any
+    counts: Any  # (experts,): how often each was chosen, padding aside.
+    chosen: Any  # (rows, top_k)
+    chances: Any  # (rows, experts): the router's scores, scaled to add up to 1.
 
 
 @dataclass
 class Notes:
     """Of one pass through a model, or through a part of it."""
 
+    # From the trainer: 0 for each example that only pads the batch, and each routing's counts over
+    # the whole step, if the batch is only a part of it.
+    is_example: Any = None
+    step_counts: list[Any] = field(default_factory=list)
+    routings: list[Routing] = field(default_factory=list)
     values: list[tuple[str, Any]] = field(default_factory=list)  # From `log_value`.
 
 

@@ -48,7 +48,7 @@ class WeightRole(NamedTuple):
     """What a layer's `weight_roles` method says of a weight that it made with `add_weight`."""
 
     weight: Any
-    kind: str  # matrix, embedding or vector
+    kind: str  # matrix, experts (a matrix for each along the first axis), router, embedding, vector
     input_axes: int | None = None  # A matrix's leading axes that read the input: all but the last.
 
 

@@ -78,7 +78,8 @@ def _registrar(kind: str, word: str, name: str) -> Callable[[_Part], _Part]:
     if not isinstance(name, str) or not name.strip():
         raise TypeError(f'Give it a name: @register_{word}("mine").')
     key = name.strip().lower()
-    if (key if kind == "block" else SYNONYMS.get(key, key)) in BUILT_IN[kind]:
+    # Plug-ins could use the name moe before the lab did, and such a block takes its place.
+    if key != "moe" and (key if kind == "block" else SYNONYMS.get(key, key)) in BUILT_IN[kind]:
         raise ValueError(
             f"{name} is one of the lab's own {word.replace('_', ' ')}s. Choose another name."
         )

@@ -14,6 +14,7 @@ from ffn_lab.errors import InputError, either, first_line
 from ffn_lab.layers import parts, patches, registry, token_mixing
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
 from ffn_lab.layers.columns import ColumnFeatures, ColumnTokens
+from ffn_lab.layers.experts import MixtureOfExperts
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
 from ffn_lab.layers.mixer import MixerBlock
 from ffn_lab.layers.registry import Place
@@ -63,6 +64,13 @@ def is_feedforward(piece: keras.Layer) -> bool:
 def pieces(layer: keras.Layer) -> list[keras.Layer]:
     """A layer of the core, or the two halves of a MixerBlock."""
     return [layer.tokens, layer.channels] if isinstance(layer, MixerBlock) else [layer]
+
+
+def mixtures(layer: keras.Layer) -> list[MixtureOfExperts]:
+    """The mixtures of experts in a core or in a part of it, a plug-in's too, each once."""
+    outer = layer.layers if isinstance(layer, keras.Model) else [layer]
+    inside = (own for each in outer for own in (each, *parts.descendants(each)))
+    return list({id(own): own for own in inside if isinstance(own, MixtureOfExperts)}.values())
 
 
 def plugins_named(model: ModelConfig) -> str:
@@ -236,18 +244,21 @@ def _feedforward(
         return layer
     arguments: dict[str, Any] = {
         "expansion": expansion,
-        "activation": GATED.get(block, model.activation),
-        "use_bias": model.bias,
         "init": model.init,
         "zero_output": model.zero_branch,
         "place": place,
         "name": "feedforward",
     }
+    if block != "moe":
+        arguments |= {"activation": GATED.get(block, model.activation), "use_bias": model.bias}
+    elif model.has_plain_experts:
+        arguments["activation"] = model.activation
     return cls(**arguments | given)
 
 
 def _class_of(block: str) -> type[keras.Layer]:
-    return REGISTERED["block"].get(block, GatedFeedForward if block in GATED else FeedForward)
+    own: dict[str, Any] = {"moe": MixtureOfExperts} | dict.fromkeys(GATED, GatedFeedForward)
+    return (own | REGISTERED["block"]).get(block, FeedForward)
 
 
 def _arguments_for(model: ModelConfig, block: str) -> dict[str, Any]:

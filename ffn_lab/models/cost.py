@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import keras
 
 from ffn_lab.config import ModelConfig
-from ffn_lab.layers import FeedForward, Residual, parts
+from ffn_lab.layers import FeedForward, MixtureOfExperts, Residual, parts
 from ffn_lab.layers.parts import Shape
 from ffn_lab.models import builder, initial, params, traced_flops
 from ffn_lab.models.params import ParamInfo
@@ -23,6 +23,7 @@ class LayerCost:
     kind: str
     output_shape: tuple[int, ...]
     params: int
+    active_params: int  # Without the experts that one token does not use.
     feedforward_params: int
     flops: int | None  # Twice the multiply-adds of one example's matmuls.
     activations: int  # About how many numbers one example leaves for the backward pass.
@@ -38,6 +39,10 @@ class Cost:
     @property
     def params(self) -> int:
         return sum(layer.params for layer in self.layers)
+
+    @property
+    def active(self) -> int:
+        return sum(layer.active_params for layer in self.layers)
 
     @property
     def flops(self) -> int | None:
@@ -57,7 +62,12 @@ class Cost:
             part: sum(layer.params for layer in self.layers if layer.part == part)
             for part in ("stem", "blocks", "head")
         }
-        return Size(params=self.params, params_by_part=by_part, flops_per_example=self.flops)
+        return Size(
+            params=self.params,
+            active_params=self.active,
+            params_by_part=by_part,
+            flops_per_example=self.flops,
+        )
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         """A header and rows of text."""
@@ -96,6 +106,7 @@ def _layers(core: keras.Model, context: int) -> Iterator[LayerCost]:
             inner = piece.branch if isinstance(piece, Residual) else piece
             products = _multiply_adds(inner, shape)
             hidden = _hidden_values(inner, shape) if inner is not piece else 0
+            mixtures = [own for own in builder.mixtures(piece) if id(own.up.kernel) not in counted]
             yield LayerCost(
                 name=layer.name if piece is layer else f"{layer.name}/{piece.name}",
                 part=builder.part_of(layer),
@@ -103,6 +114,7 @@ def _layers(core: keras.Model, context: int) -> Iterator[LayerCost]:
                 feedforward_params=_params(inner, counted) if builder.is_feedforward(piece) else 0,
                 output_shape=output,
                 params=_params(piece, counted),
+                active_params=_params(piece, counted) - sum(own.idle_params for own in mixtures),
                 flops=None if products is None else 2 * products,
                 activations=3 * math.prod(output) + 2 * hidden,
             )
@@ -114,6 +126,9 @@ def _params(layer: keras.Layer, counted: set[int]) -> int:
 
 
 def _hidden_values(branch: keras.Layer, shape: Shape) -> int:
+    if isinstance(branch, MixtureOfExperts):
+        units = (branch.top_k + branch.shared) * branch.units + branch.top_k * branch.experts
+        return int(parts.rows(shape) * (units + branch.top_k * shape[-1]))
     inputs, units = branch.up.kernel.shape if isinstance(branch, FeedForward) else (1, 4)
     return math.prod(shape[1:]) // inputs * units
 

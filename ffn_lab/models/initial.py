@@ -16,6 +16,7 @@ import numpy as np
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import MixerBlock, Residual, parts, registry
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
+from ffn_lab.layers.experts import ExpertMaps
 
 _Kernel = tuple[str, keras.Layer]  # A path, and a layer that has a kernel and its initializer.
 
@@ -122,4 +123,13 @@ def _drawn(layer: keras.Layer, initializer: Any, seed: int) -> Any:
         _, kernel, y = re.split(",|->", layer.equation)
         config["input_axes"] = [i for i, axis in enumerate(kernel) if axis not in y]
         config["output_axes"] = [i for i, axis in enumerate(kernel) if axis in y]
-    return type(initializer).from_config(config)(layer.kernel.shape, dtype=layer.kernel.dtype)
+
+    def values(config: dict[str, Any], shape: tuple[int, ...]) -> Any:
+        return type(initializer).from_config(config)(shape, dtype=layer.kernel.dtype)
+
+    if not isinstance(layer, ExpertMaps):
+        return values(config, layer.kernel.shape)
+    # An expert starts the same however many others there are.
+    seeds = (_seed_of(seed, str(expert)) for expert in range(layer.kernel.shape[0]))
+    each = (config | {"seed": own} if "seed" in config else config for own in seeds)
+    return np.stack([values(own, layer.kernel.shape[1:]) for own in each])

@@ -13,13 +13,14 @@ from ffn_lab.layers.feedforward import HiddenLayer
 from ffn_lab.layers.parts import WeightRole
 from ffn_lab.models import builder
 
-_KINDS = ("matrix", "embedding", "vector")
+_KINDS = ("matrix", "experts", "router", "embedding", "vector")
 
 
 class Role(enum.Enum):
     HIDDEN = "a matrix inside a block"
     STEM = "the matrix that reads the input"
     HEAD = "the matrix that gives the output"
+    ROUTER = "the matrix that scores the experts"
     EMBEDDING = "a table of vectors"
     VECTOR = "a bias or a scale"
 
@@ -31,16 +32,22 @@ class ParamInfo:
     role: Role
     input_axes: int  # So many leading axes are the fan-in, and the others the fan-out.
     is_declared: bool  # False where a plug-in's weight got the defaults.
+    has_experts: bool = False  # Then its first axis runs over them, and is not part of the fan-in.
 
     @property
     def matrix(self) -> tuple[int, int]:
-        """Fan-in and fan-out."""
-        return math.prod(self.shape[: self.input_axes]), math.prod(self.shape[self.input_axes :])
+        """Fan-in and fan-out, of one expert if it has several."""
+        inputs = self.shape[self.has_experts : self.input_axes]
+        return math.prod(inputs), math.prod(self.shape[self.input_axes :])
+
+    @property
+    def experts(self) -> int:
+        return self.shape[0] if self.has_experts else 1
 
     @property
     def is_matrix(self) -> bool:
         """Weight decay applies to these."""
-        return self.role in (Role.HIDDEN, Role.STEM, Role.HEAD)
+        return self.role in (Role.HIDDEN, Role.STEM, Role.HEAD, Role.ROUTER)
 
 
 def of(core: keras.Model) -> list[ParamInfo]:
@@ -54,12 +61,18 @@ def of(core: keras.Model) -> list[ParamInfo]:
         if isinstance(layer, HiddenLayer) and not any(info.is_matrix for info in infos.values()):
             matrices = Role.STEM
         roles = {"matrix": matrices, "embedding": Role.EMBEDDING, "vector": Role.VECTOR}
+        roles |= {"experts": matrices, "router": Role.ROUTER}
         declared = {id(role.weight): role for role in _declarations(layer)}
         for weight in layer.trainable_variables:
             _, kind, axes = declared.get(id(weight)) or _default(weight)
             axes = len(weight.shape) - 1 if axes is None else axes
             infos[id(weight)] = ParamInfo(
-                weight.path, tuple(weight.shape), roles[kind], axes, id(weight) in declared
+                weight.path,
+                tuple(weight.shape),
+                roles[kind],
+                axes,
+                id(weight) in declared,
+                kind == "experts",
             )
     return [infos[id(weight)] for weight in core.trainable_variables]
 

@@ -1,6 +1,6 @@
 """What a profile says about a run that failed to learn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ffn_lab.config import Config
 from ffn_lab.records.run import BlockHealth
@@ -9,6 +9,9 @@ VANISHED = 1e-4  # A gradient this far below the largest block's.
 COLLAPSED = 0.02  # Of the stream differs between examples.
 EXPLODED = 1e4  # The stream's size.
 TINY_UPDATE, HUGE_UPDATE = 1e-5, 0.3
+# Routing has collapsed if so many experts are dead, or if the less busy half of them gets only
+# this much of an even load.
+DEAD_EXPERTS, STARVED = 0.25, 0.2
 
 
 def diagnose(profiles: list[list[BlockHealth]], config: Config) -> str | None:
@@ -53,3 +56,24 @@ def diagnose(profiles: list[list[BlockHealth]], config: Config) -> str | None:
         return None
     seen = ", and ".join(finding for finding, _ in findings[:2])
     return f"The probes saw that {seen}; try {findings[0][1]}."
+
+
+def collapse(blocks: Sequence[BlockHealth]) -> str | None:
+    """A sentence on the blocks whose router leaves many of its experts idle."""
+    idle = {}
+    for block in blocks:
+        if loads := sorted(block.loads or ()):
+            half = loads[: len(loads) // 2]
+            is_starved = sum(half) < STARVED * len(half) / len(loads)
+            if is_starved or (block.dead_experts or 0) >= DEAD_EXPERTS:
+                idle[block.block] = sum(half), len(half), len(loads)
+    if not idle:
+        return None
+    worst = min(idle, key=idle.__getitem__)
+    share, count, experts = idle[worst]
+    others = f", and in {len(idle) - 1} other block(s)" * (len(idle) > 1)
+    return (
+        f"Routing has collapsed in block {worst}, where {count} of {experts} experts together get "
+        f"{share:.0%} of the load{others}. Try model.block_args.balance=loss with a higher "
+        "balance_weight, or balance=bias with a higher bias_rate."
+    )

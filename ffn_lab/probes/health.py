@@ -86,7 +86,7 @@ def _health(tap: Tap, gradient_norm: float | None, update_ratio: float | None) -
             saturated = measures.saturated_share(flat(activate, pre))
         elif pre.shape == post.shape:
             saturated = _saturated_by_shape(pre.numpy(), post.numpy())
-    return BlockHealth(
+    health = BlockHealth(
         block=tap.block.number,
         kind=tap.block.kind,
         gradient_norm=gradient_norm,
@@ -101,6 +101,17 @@ def _health(tap: Tap, gradient_norm: float | None, update_ratio: float | None) -
         saturated_share=saturated,
         plugin_values=plugin_values.of(tap) or None,
     )
+    if not tap.notes.routings:
+        return health
+    routing = tap.notes.routings[0]
+    counts = np.asarray(routing.counts, np.float64)
+    of_router = {
+        "router_entropy": measures.router_entropy(np.asarray(routing.chances)),
+        "largest_violation": measures.largest_violation(counts),
+        "dead_experts": float((counts == 0).mean()),
+        "loads": (counts / max(counts.sum(), 1)).tolist(),
+    }
+    return BlockHealth.model_validate(dict(health) | of_router)
 
 
 def _slopes(activate: Callable[[Any], Any], x: tf.Tensor) -> np.ndarray:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from ffn_lab.layers import FeedForward, GatedFeedForward, TokenMixing, parts
 from ffn_lab.layers.feedforward import HiddenLayer
+from ffn_lab.models import builder
 
 
 class Hidden(NamedTuple):
@@ -21,6 +22,8 @@ class Hidden(NamedTuple):
 
 def of(branch: keras.Layer, x: tf.Tensor) -> Hidden | None:
     """For the branch's own input. None for a branch without hidden units."""
+    if builder.mixtures(branch):  # An expert's units see only some of the rows.
+        return None
     # A user's subclass of these may compute anything, so the types have to be exact.
     if type(branch) not in (FeedForward, GatedFeedForward, TokenMixing, HiddenLayer):
         return _traced(branch, x)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from scipy.special import entr
 
 SILENT = 1e-3  # A unit whose output never passes this is dead.
 FLAT = 0.1  # An activation is flat where its slope is under this share of its steepest.
@@ -49,6 +50,16 @@ def effective_rank(x: np.ndarray) -> float | None:
     values = values[values > 1e-6 * norm([rows])]  # Below this lies float32's rounding.
     shares = values / values.sum()
     return float(np.exp(-(shares * np.log(shares)).sum())) if len(values) else 0.0
+
+
+def largest_violation(counts: np.ndarray) -> float | None:
+    """How far the busiest expert's load is above the mean, as a share of the mean."""
+    return ratio(float(counts.max() - counts.mean()), float(counts.mean()))
+
+
+def router_entropy(chances: np.ndarray) -> float | None:
+    """The mean entropy of a token's scores, as a share of the largest possible."""
+    return ratio(float(entr(chances).sum(1).mean()), float(np.log(chances.shape[1])))
 
 
 def histogram(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

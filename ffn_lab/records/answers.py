@@ -14,6 +14,7 @@ class DescribedLayer(Record):
     kind: str
     output_shape: tuple[int, ...]
     params: int
+    active_params: int
     flops: int | None
 
 

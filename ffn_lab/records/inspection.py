@@ -27,6 +27,24 @@ class BlockUnits(Record):
     units: list[Unit]
 
 
+class Expert(Record):
+    """What an expert receives. A name comes with the share of its occurrences that go there."""
+
+    expert: int
+    load: float
+    tokens: Omitted[list[tuple[str, float]]] = None
+    classes: Omitted[list[tuple[str, float]]] = None
+    columns: Omitted[list[tuple[str, float]]] = None
+    places: Omitted[list[float]] = None  # For each patch's position, the share that goes there.
+    patches: Omitted[list[tuple[int, int]]] = None  # Those it scores highest: example and position.
+
+
+class BlockExperts(Record):
+    block: int
+    grid: Omitted[tuple[int, ...]] = None  # Of the patches.
+    experts: list[Expert]
+
+
 class Mistake(Record):
     example: int
     label: str | float
@@ -54,6 +72,8 @@ class Inspection(Stored):
     blocks: list[InspectedBlock]
     cka: list[list[Real]]
     units: list[BlockUnits]
+    experts: Omitted[list[BlockExperts]] = None
+    routing_diagnosis: Omitted[str] = None
     mistakes: list[Mistake]
     classes: Omitted[list[str]] = None
     confusion: Omitted[list[list[int]]] = None

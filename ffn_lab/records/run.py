@@ -97,6 +97,10 @@ class BlockHealth(Record):
     effective_rank: Measure
     dead_share: Measure
     saturated_share: Measure
+    router_entropy: Omitted[Measure] = None
+    largest_violation: Omitted[Measure] = None
+    dead_experts: Omitted[Measure] = None
+    loads: Omitted[list[float]] = None  # Each expert's share of the choices.
     plugin_values: Omitted[dict[str, Measure]] = None  # Its small weights, and what it logs.
 
     def measures(self) -> dict[str, float | None]:
@@ -104,7 +108,9 @@ class BlockHealth(Record):
 
 
 MEASURES = tuple(
-    name for name in BlockHealth.model_fields if name not in ("block", "kind", "plugin_values")
+    name
+    for name in BlockHealth.model_fields
+    if name not in ("block", "kind", "loads", "plugin_values")
 )
 
 
@@ -119,6 +125,7 @@ class Size(Record):
     """A baseline has none of these, and a user's block may have unknown FLOPs."""
 
     params: int | None = None
+    active_params: Omitted[int] = None  # Those that one token uses. Formats 1 and 2 lack it.
     params_by_part: dict[str, int] | None = None
     flops_per_example: int | None = None
 
@@ -160,7 +167,8 @@ class Summary(Size, _Named):
     latency_ms: Omitted[float] = None
     setup_seconds: Omitted[float] = None
     message: Omitted[str] = None
-    diagnosis: Omitted[str] = None
+    diagnosis: Omitted[str] = None  # Only if the run has hardly learned.
+    routing_diagnosis: Omitted[str] = None
 
     def scores(self, split: SplitName) -> Scores | None:
         return {"train": self.train, "validation": self.validation, "test": self.test}[split]

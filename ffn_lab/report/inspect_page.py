@@ -1,20 +1,23 @@
 """The page of `inspect`, from its record and the arrays that it shows."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ffn_lab.records.inspection import Inspection, Mistake, Unit
+from ffn_lab.records.inspection import BlockExperts, Expert, Inspection, Mistake, Unit
 from ffn_lab.report import figures, pages, pictures, profiles
 
 _MAX_TICKS = 12
 _MAX_COLUMNS = 20
+_MAX_MIXTURES, _MAX_EXPERTS = 6, 32
 
 
 @dataclass(frozen=True)
 class Exhibits:
     raw: np.ndarray  # The examples that the record's positions refer to.
+    standardised: np.ndarray  # The same, as the model's stem reads them.
     filters: np.ndarray | None
     token_filters: dict[int, np.ndarray]
     table: tuple[list[str], list[list[str]]] | None = None  # The same examples, if they are rows.
@@ -33,8 +36,26 @@ def write(path: Path, result: Inspection, exhibits: Exhibits | None) -> None:
         profiles=profiles.draw_all(lines),
         kinds=profiles.KINDS,
         roles=_roles(result),
+        experts=_experts(result, exhibits),
         **(_exhibits(result, exhibits) if exhibits else {}),
     )
+
+
+def _experts(result: Inspection, exhibits: Exhibits | None) -> list[object]:
+    """For a spread of the blocks, the busiest experts with any pictures of their patches."""
+
+    def shown(group: BlockExperts, expert: Expert) -> tuple[Expert, bytes | None, bytes | None]:
+        if not (exhibits and group.grid and expert.patches and expert.places):
+            return expert, None, None
+        patches = pictures.patches(exhibits.standardised, group.grid, expert.patches)
+        return expert, pictures.shares(np.reshape(expert.places, group.grid)), patches
+
+    groups = result.experts or []
+    return [
+        (group.block, [shown(group, own) for own in sorted(busiest, key=lambda own: own.expert)])
+        for group in groups[:: math.ceil(len(groups) / _MAX_MIXTURES) or 1]
+        for busiest in [sorted(group.experts, key=lambda own: -own.load)[:_MAX_EXPERTS]]
+    ]
 
 
 def _exhibits(result: Inspection, exhibits: Exhibits) -> dict[str, object]:

@@ -34,13 +34,32 @@ def token_mixing(by_block: dict[int, np.ndarray]) -> bytes:
     return filters(np.concatenate(rows), columns=len(rows[0]))
 
 
-def examples(raw: np.ndarray, columns: int, width: int = _WIDTH) -> bytes:
+def examples(
+    raw: np.ndarray, columns: int, width: int = _WIDTH, limits: tuple[float, float] | None = None
+) -> bytes:
     """Inputs, (example, ..., channels), on one scale. A vector or signal is drawn as a strip."""
     raw = raw[..., None] if raw.ndim == 2 else raw
     raw = raw.reshape(len(raw), *(1, *raw.shape[1:])[-3:]).astype(np.float32)
-    levels = (raw - raw.min()) / (np.ptp(raw) or 1)
+    low, high = limits or (raw.min(), raw.max())
+    levels = (raw - low) / (high - low or 1)
     tiles = levels if raw.shape[-1] == 3 else np.repeat(1 - levels.mean(-1, keepdims=True), 3, -1)
     return _mosaic(tiles, columns, width, "#e9ebef")
+
+
+def patches(x: np.ndarray, grid: Sequence[int], chosen: Sequence[tuple[int, int]]) -> bytes:
+    """Some patches of the examples, each given by example and position, on the examples' scale."""
+    x = x[..., None] if x.ndim == 2 else x
+    x, (rows, columns) = x.reshape(len(x), *(1, *x.shape[1:])[-3:]), (1, *grid)[-2:]
+    cut = x.reshape(len(x), rows, x.shape[1] // rows, columns, x.shape[2] // columns, -1)
+    tiles = np.stack([cut[example, at // columns, :, at % columns] for example, at in chosen])
+    return examples(tiles, len(tiles), 30 * len(tiles), (x.min(), x.max()))
+
+
+def shares(values: np.ndarray) -> bytes:
+    """A grid of numbers from 0 (white) to 1 (dark blue)."""
+    return _mosaic(
+        matplotlib.colormaps["Blues"](np.atleast_2d(values))[None, ..., :3], 1, 60, "#e9ebef"
+    )
 
 
 @figures.style()

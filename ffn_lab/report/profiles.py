@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ffn_lab.records.run import BlockHealth, ProbeLine
-from ffn_lab.report import figures
+from ffn_lab.report import expert_loads, figures
 from ffn_lab.report.events import EventLog
 
 # Each measure's title, and whether it is drawn on a logarithmic axis.
@@ -22,9 +22,13 @@ MEASURES = {
     "effective_rank": ("effective rank", False),
     "dead_share": ("dead units", False),
     "saturated_share": ("saturated units", False),
+    "router_entropy": ("router's entropy (1 is undecided)", False),
+    "largest_violation": ("busiest expert's excess load", False),
+    "dead_experts": ("dead experts", False),
 }
+_OF_ROUTERS = ("router_entropy", "largest_violation", "dead_experts")
 KINDS = {"feedforward": "Feedforward blocks", "token_mixing": "Token-mixing blocks"}
-KINDS |= {"plugin": "The plug-in's own weights and logged values"}
+KINDS |= {"experts": "Load by expert", "plugin": "The plug-in's own weights and logged values"}
 _Values = Callable[[BlockHealth], Mapping[str, float | None]]
 
 
@@ -54,21 +58,19 @@ def draw_all(lines: Mapping[str, Sequence[BlockHealth]]) -> dict[str, Figure]:
         )
         for kind in ("feedforward", "token_mixing")
     }
+    drawn["experts"] = expert_loads.draw(lines)
     drawn["plugin"] = _draw(lines, _plugin_values)
     return {kind: figure for kind, figure in drawn.items() if figure}
 
 
-def plugin_curves(log: EventLog, line: ProbeLine) -> None:
-    """A plug-in's values against the step, with a chart for each block."""
-    log.scalars(
-        {
-            f"plugin/{name}/block_{block.block}": value
-            for block in line.blocks
-            for name, value in _plugin_values(block).items()
-            if value is not None
-        },
-        line.step,
-    )
+def curves(blocks: Sequence[BlockHealth]) -> dict[str, float]:
+    """What TensorBoard also draws against the step: plug-ins' values, and the routers' measures."""
+    found: dict[str, float | None] = {}
+    for block in blocks:
+        own = {f"plugin/{name}": value for name, value in _plugin_values(block).items()}
+        own |= {f"experts/{name}": block.measures()[name] for name in _OF_ROUTERS}
+        found |= {f"{name}/block_{block.block}": value for name, value in own.items()}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def over_training(probes: list[ProbeLine]) -> dict[str, Sequence[BlockHealth]]:
@@ -108,13 +110,13 @@ def _draw(lines: Mapping[str, Sequence[BlockHealth]], read: _Values) -> Figure |
             )
         is_ours = read is not _plugin_values
         title, is_logarithmic = MEASURES[measure] if is_ours else (measure[:60], False)
-        axes.set(title=textwrap.fill(title, 30), xlabel="block")
+        axes.set(title=textwrap.fill(title, 34), xlabel="block")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         if is_logarithmic:
             everything = [value for points in own.values() for value in points.values()]
             axes.set_ylim(min(everything) / 1.3, max(everything) * 1.3)
             figures.log_axis(axes.yaxis)
-        elif is_ours and measure.endswith("share"):
+        elif is_ours and measure.endswith(("share", "dead_experts")):
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         elif is_ours:

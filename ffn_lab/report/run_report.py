@@ -11,6 +11,7 @@ from ffn_lab.system.console import say
 
 _COUNTS = {
     "params": "parameters",
+    "active_params": "active parameters",
     "flops_per_example": "FLOPs per example",
     "steps": "steps",
     "best_step": "best step on validation",
@@ -26,7 +27,7 @@ def write(folder: RunFolder) -> RunReport:
     facts = [["data set", str(config.data.dataset)]]
     notes = [summary.message] if summary else []
     if isinstance(summary, Summary):
-        notes.append(summary.diagnosis)
+        notes += [summary.diagnosis, summary.routing_diagnosis]
         if summary.test:
             headline = f"{config.model.name} on the test split: {tables.scores(summary.test)}."
         splits = {"train": summary.train, "validation": summary.validation, "test": summary.test}

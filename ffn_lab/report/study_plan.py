@@ -27,7 +27,8 @@ def _row(arm: ArmPlan) -> list[str]:
     sizes = ["n/a"] * 3
     if arm.params is not None:
         flops = "unknown" if arm.flops_per_example is None else f"{arm.flops_per_example:,}"
-        sizes = [f"{arm.params:,}", flops, f"{arm.config.train.steps:,}"]
+        active = f" ({arm.active_params:,} active)" if arm.active_params != arm.params else ""
+        sizes = [f"{arm.params:,}{active}", flops, f"{arm.config.train.steps:,}"]
     widths = ",".join(map(str, arm.config.model.widths)) or "n/a"
     rates = " ".join(f"{rate:g}" for rate in arm.learning_rates)
     return [arm.name, widths, *sizes, rates, duration(arm.trial_seconds)]

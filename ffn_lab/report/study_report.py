@@ -85,7 +85,7 @@ def _csv(results: Results) -> str:
     header = ["arm", "metric", "split", *keys, "interval_low", "interval_high"]
     header += [f"value_{n}" for n in range(1, (results.folds or results.seeds) + 1)]
     is_unbalanced = any(arm.balanced_accuracy for arm in results.arms)
-    header += ["balanced_accuracy"] * is_unbalanced
+    header += [*["balanced_accuracy"] * is_unbalanced, "active_params"]
     rows = [
         [
             arm.name,
@@ -96,6 +96,7 @@ def _csv(results: Results) -> str:
             *arm.values,
             *[None] * ((results.folds or results.seeds) - len(arm.values)),
             *[arm.balanced_accuracy and arm.balanced_accuracy.mean] * is_unbalanced,
+            arm.active_params or arm.params,
         ]
         for arm in results.arms
     ]

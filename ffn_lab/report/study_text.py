@@ -136,6 +136,10 @@ def arms_table(results: Results) -> Table:
         ]
         for arm in results.arms
     ]
+    if any((arm.active_params or arm.params) != arm.params for arm in results.arms):
+        header.insert(4, "active")
+        for row, arm in zip(rows, results.arms, strict=True):
+            row.insert(4, _count(arm, arm.active_params or arm.params))
     if any(arm.balanced_accuracy for arm in results.arms):
         header.insert(3, "balanced accuracy")
         for row, arm in zip(rows, results.arms, strict=True):

@@ -1,4 +1,4 @@
-"""Sizes arms to one number of parameters or FLOPs, by their width or their hidden width."""
+"""Sizes arms to one number of parameters, active ones or FLOPs, by their width or hidden width."""
 
 import bisect
 import functools
@@ -14,7 +14,7 @@ from ffn_lab.system.names import GATED
 TOLERANCE = 0.02
 _MAX_WIDTH = 2**17
 _AMOUNTS_TRIED = 20
-_UNITS = {"params": "parameters", "flops": "FLOPs"}
+_UNITS = {"params": "parameters", "active": "active parameters", "flops": "FLOPs"}
 
 
 class _Sizer:

@@ -24,7 +24,7 @@ MAX_SEEDS = 1000
 DEFAULT_SEEDS = 5
 # That of the RMSE is a share of the target's standard deviation.
 DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01, "bits_per_byte": 0.005, "rmse": 0.002}
-_BUDGET = re.compile(r"(params|flops)(?:\s*:\s*(\d+\.?\d*(?:e\d+)?)\s*([kmgb]?))?")
+_BUDGET = re.compile(r"(params|active|flops)(?:\s*:\s*(\d+\.?\d*(?:e\d+)?)\s*([kmgb]?))?")
 
 
 Budget = tuple[str, int | str | None]  # What to match, and an amount, "first" or none.
@@ -146,13 +146,14 @@ def parse_budget(text: str) -> Budget | None:
     """`params:150k` → (params, 150000). A bare `params` leaves the amount to the planner."""
     if text == "none":
         return None
-    if text in ("params:first", "flops:first"):
+    if text in ("params:first", "active:first", "flops:first"):
         return text.split(":")[0], "first"
     match = _BUDGET.fullmatch(text.strip())
     scale = {"k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9}.get(match[3], 1) if match else 1
     if not match or (match[2] and not 1 <= float(match[2]) * scale <= 1e15):
         raise InputError(
-            f"The budget {text} is not understood. Write params:150k, flops:5M or none."
+            f"The budget {text} is not understood. "
+            "Write params:150k, active:150k, flops:5M or none."
         )
     return match[1], round(float(match[2]) * scale) if match[2] else None
 

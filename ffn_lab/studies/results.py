@@ -107,6 +107,7 @@ class _Arm:
             folder=arm.folder,
             factors=arm.factors,
             params=arm.params,
+            active_params=arm.active_params,
             params_by_part=arm.params_by_part,
             flops_per_example=arm.flops_per_example,
             learning_rate=rate,
@@ -159,7 +160,9 @@ class _Arm:
 
     def _trial(self, trial: Trial, split: SplitName) -> TrialResult:
         outcome = self.outcomes.get(trial.name)
-        diagnosis = outcome.diagnosis if isinstance(outcome, Summary) else None
+        diagnosis = None
+        if isinstance(outcome, Summary):
+            diagnosis = outcome.diagnosis or outcome.routing_diagnosis
         return TrialResult(
             folder=f"trials/{trial.name}",
             seed=trial.seed,
@@ -190,6 +193,9 @@ def _profile(folders: list[RunFolder]) -> list[BlockHealth]:
         if names := blocks[0].plugin_values:
             each = [block.plugin_values or {} for block in blocks]
             values["plugin_values"] = {n: _median([own.get(n) for own in each]) for n in names}
+        if blocks[0].loads:  # An expert's number means nothing across seeds, but its rank does.
+            ranked = [sorted(block.loads or (), reverse=True) for block in blocks]
+            values["loads"] = np.mean(ranked, 0).tolist()
         return blocks[0].model_copy(update=values)
 
     last = [lines[-1].blocks for folder in folders if (lines := folder.probes())]

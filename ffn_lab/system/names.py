@@ -9,7 +9,7 @@ from typing import Any
 GATED = {"glu": "sigmoid", "reglu": "relu", "geglu": "gelu", "swiglu": "silu", "bilinear": "none"}
 # Both tables go by the setting of the model that chooses the part.
 BUILT_IN = {
-    "block": ("ffn", "dense", "none", "trees", *GATED),
+    "block": ("ffn", "moe", "dense", "none", "trees", *GATED),
     "activation": ("gelu", "gelu_tanh", "relu", "relu2", "silu", "tanh", "sigmoid", "none"),
     "norm": ("layer", "rms", "none"),
     "token_mixing": ("none", "mlp", "linear", "gating", "pool", "attention"),

@@ -31,6 +31,9 @@ class Batch(NamedTuple):
     draws: Any
     seeds: Any
 
+    def part(self, index: int) -> "Batch":
+        return Batch(*(array[index] for array in self))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -66,10 +69,12 @@ def lanes(config: Config, cluster: Cluster) -> int:
     """How many parts of a batch one replica works on side by side.
 
     XLA divides a small model's products badly over a CPU's threads, and two half batches keep them
-    busier. A user's block may take statistics over its batch, so it always gets the whole one.
+    busier. A user's block may take statistics over its batch, so it always gets the whole one,
+    and so do experts, whose loads would have to be counted first.
     """
     is_one_cpu = cluster.kind == "CPU" and cluster.replicas == 1
-    is_known = config.model.stem == "patches" and not config.model.plugin_parts
+    model = config.model
+    is_known = model.stem == "patches" and not model.plugin_parts and "moe" not in model.blocks
     return 2 if is_one_cpu and is_known and config.train.batch_size >= _LEAST_TO_HALVE else 1
 
 

@@ -31,7 +31,10 @@ def timing(train: TrainConfig, cost: Cost, data: Dataset, speed: float) -> Timin
     example = (cost.flops or 2 * cost.params) + _ACTIVATION / 3 * cost.activations
     step = 3 * example * train.examples_per_step + _WEIGHT * cost.params
     sides = [
-        sorted(w.matrix) for w in cost.weights if optimizers.rule(train.optimizer, w) == "muon"
+        sorted(w.matrix)
+        for w in cost.weights
+        if optimizers.rule(train.optimizer, w) == "muon"
+        for _ in range(w.experts)
     ]
     step += optimizers.NEWTON_SCHULZ_STEPS * sum(4 * m * m * n + 2 * m**3 for m, n in sides)
     evaluations = math.ceil(steps / (train.evaluate_every or steps))

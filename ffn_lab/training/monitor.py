@@ -13,7 +13,7 @@ from ffn_lab.probes import analysis, diagnosis, health, samples, weights
 from ffn_lab.probes.taps import Anatomy
 from ffn_lab.records.folders import RunFolder
 from ffn_lab.records.run import ProbeLine
-from ffn_lab.report import pictures, profiles
+from ffn_lab.report import expert_loads, figures, pictures, profiles
 from ffn_lab.report.events import EventLog
 from ffn_lab.training import state
 
@@ -47,8 +47,14 @@ class Monitor:
         profile = health.profile(self._anatomy, batch.x, batch.labels, before)
         line = ProbeLine(step=step, blocks=profile.blocks)
         self._folder.append(line)
-        if any(block.plugin_values for block in line.blocks):
-            profiles.plugin_curves(self._pictures, line)
+        if curves := profiles.curves(line.blocks):
+            self._pictures.scalars(curves, step)
+        if collapse := diagnosis.collapse(line.blocks):
+            self._pictures.text("routing", collapse, step)
+        if self._config.probes.images and (
+            drawn := expert_loads.draw({f"step {step:,}": line.blocks})
+        ):
+            self._pictures.image("expert_loads", figures.png(drawn, dpi=90), step)
         log = EventLog(self._folder.tensorboard / "blocks" / f"step_{step:07}")
         profiles.to_tensorboard(log, profile.blocks, profile.histograms)
         if self._config.probes.images and not self._data.spec.tokens:
@@ -57,6 +63,10 @@ class Monitor:
 
     def diagnosis(self) -> str | None:
         return diagnosis.diagnose([line.blocks for line in self._folder.probes()], self._config)
+
+    def routing_diagnosis(self) -> str | None:
+        lines = self._folder.probes()
+        return diagnosis.collapse(lines[-1].blocks) if lines else None
 
     def _draw(self, step: int) -> None:
         if (filters := weights.first_filters(self._anatomy)) is not None:

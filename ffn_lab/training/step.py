@@ -1,14 +1,19 @@
 """The compiled parts of a step, as pure functions of one replica's tensors.
 
-A step is: `backward` for each micro-batch → a sum over replicas → `update`.
+A step is: `backward` for each micro-batch → a sum over replicas → `update`. A balance loss
+needs the experts' loads over the whole step, so a step in several parts starts with `count`.
 """
+
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from ffn_lab.config import Config
 from ffn_lab.data.images.augment import Augmentation
-from ffn_lab.models import whole
+from ffn_lab.layers import notes
+from ffn_lab.layers.notes import Notes
+from ffn_lab.models import builder, whole
 from ffn_lab.records.spec import DataSpec
 from ffn_lab.training import optimizers
 from ffn_lab.training.batches import Batch
@@ -21,6 +26,14 @@ _DRAWS_A_GENERATOR = 2**12
 Tensors = list[tf.Tensor]
 
 
+class Sums(NamedTuple):
+    """What adds up over a step's micro-batches and replicas."""
+
+    gradients: Tensors
+    metrics: tf.Tensor  # The task's loss, the accuracy, and the sum of the `add_loss` terms.
+    counts: Tensors  # The choices of each mixture that is balanced by a bias.
+
+
 class Step:
     def __init__(self, core: keras.Model, stacks: Stacks, config: Config, spec: DataSpec) -> None:
         self._core = core
@@ -31,23 +44,40 @@ class Step:
         self._preprocess.build((None, *spec.input_shape))
         self._augmentation = Augmentation.of(config.data)
         self._scales_loss = config.train.precision == "float16"
+        mixtures, places = builder.mixtures(core), list(map(id, core.non_trainable_weights))
+        self.has_balance_loss = any(layer.balance == "loss" for layer in mixtures)
+        self._biased = {
+            places.index(id(layer.bias)): layer
+            for layer in mixtures
+            if layer.balance == "bias" and layer.trainable
+        }
         compiled = tf.function(jit_compile=True, autograph=False)
+        self.count = compiled(self._count)
         self.backward = compiled(self._backward)
         self.update = compiled(self._update)
         self.score = compiled(self._score)
 
-    def _backward(
-        self, stacked: Tensors, buffers: Tensors, counters: tf.Tensor, batch: Batch
-    ) -> tuple[Tensors, Tensors, tf.Tensor]:
-        """These rows' share of the gradient, new buffers, and their share of the metrics.
+    def _count(self, stacked: Tensors, buffers: Tensors, batch: Batch) -> Tensors:
+        """How often these rows choose each expert, for each routing in the model."""
+        with notes.taking(Notes(batch.weights)) as noted:
+            x, _ = self._examples(batch)
+            self._forward(self._stacks.unpack(stacked), buffers, x, batch.seeds)
+        return [routing.counts for routing in noted.routings]
 
-        The metrics are the task's loss, the accuracy, and the sum of the `add_loss` terms.
-        """
+    def _backward(
+        self,
+        stacked: Tensors,
+        buffers: Tensors,
+        counters: tf.Tensor,
+        batch: Batch,
+        step_counts: Tensors,
+    ) -> tuple[Sums, Tensors]:
+        """These rows' share of the step's sums, and the new buffers."""
         x, targets = self._examples(batch)
         # Shares of the global batch add up to its mean, however unevenly it was divided.
         shares = batch.weights / self._train.examples_per_step
         weights = self._stacks.unpack(stacked)
-        with tf.GradientTape() as tape:
+        with tf.GradientTape() as tape, notes.taking(Notes(batch.weights, step_counts)) as noted:
             tape.watch(weights)
             logits, buffers, penalties = self._forward(weights, buffers, x, batch.seeds)
             loss = tf.reduce_sum(shares * _mean_over_tokens(self._losses(logits, targets)))
@@ -57,7 +87,14 @@ class Step:
         gradients = self._stacks.pack([tf.convert_to_tensor(g) for g in gradients])
         labels = targets if self._spec.tokens else tf.argmax(targets, -1, tf.int32)
         accuracy = tf.reduce_sum(shares * _mean_over_tokens(_correct(logits, labels)))
-        return gradients, buffers, tf.stack([loss, accuracy, auxiliary])
+        counts = [
+            sum(
+                (own.counts for own in noted.routings if own.layer is layer),
+                tf.zeros(layer.experts),
+            )
+            for layer in self._biased.values()
+        ]
+        return Sums(gradients, tf.stack([loss, accuracy, auxiliary]), counts), buffers
 
     def _examples(self, batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         """Inputs and targets. A text's targets stay ids: a vocabulary is too wide for one-hot."""
@@ -83,13 +120,16 @@ class Step:
     def _update(
         self,
         values: Values,
-        gradients: Tensors,
+        sums: Sums,
         buffers: Tensors,
         rate: tf.Tensor,
         decay: tf.Tensor,
     ) -> tuple[Values, tf.Tensor]:
         """The new state and the gradient's norm. If that is not finite, no weight changes."""
         count, scale, calm = tf.unstack(values.counters)
+        gradients, buffers = sums.gradients, list(buffers)
+        for (place, layer), counts in zip(self._biased.items(), sums.counts, strict=True):
+            buffers[place] = layer.rebalanced(values.buffers[place], counts)
         if self._scales_loss:
             gradients = [gradient / scale for gradient in gradients]
         norm = tf.sqrt(tf.add_n([tf.reduce_sum(tf.square(gradient)) for gradient in gradients]))

@@ -1,7 +1,7 @@
 """Runs the compiled step on every replica, several steps a call."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -82,42 +82,46 @@ class Trainer:
         self, batch: Batch, rate: tf.Tensor, decay: tf.Tensor, signal: tf.Tensor
     ) -> tf.Tensor:
         values = tf.nest.map_structure(lambda variable: variable.read_value(), self.state.variables)
-        buffers = values.buffers
-        sums: Tensors = []
-        for index in range(batch.inputs.shape[0]):
+        buffers, replicas = values.buffers, self.cluster.replicas
+        parts = range(batch.inputs.shape[0])
+        counts: Tensors = []
+        if self._step.has_balance_loss and len(parts) * replicas > 1:
+            each = [self._step.count(values.weights, buffers, batch.part(index)) for index in parts]
+            counts = self._over_replicas(tf.nest.map_structure(lambda *own: sum(own), *each))
+        sums = None
+        for index in parts:
             if index % self._lanes == 0:
-                earlier = sums
+                earlier = tf.nest.flatten(sums or ())
             with tf.control_dependencies(earlier):  # One batch in memory at a time.
-                micro_batch = Batch(*(array[index] for array in batch))
-            gradients, buffers, metrics = self._step.backward(
-                values.weights, buffers, values.counters, micro_batch
+                part = batch.part(index)
+            own, buffers = self._step.backward(
+                values.weights, buffers, values.counters, part, counts
             )
-            terms = [*gradients, metrics]
-            sums = [a + b for a, b in zip(sums, terms, strict=True)] if sums else terms
-        if self.cluster.replicas > 1:
-            sums, buffers, signal = self._combined(sums, buffers, signal)
-        *gradients, metrics = sums
-        new, norm = self._step.update(values, gradients, buffers, rate, decay)
+            sums = tf.nest.map_structure(tf.add, sums, own) if sums else own
+        if replicas > 1:
+            shares = [tf.cast(buffer, tf.float32) / replicas for buffer in buffers]
+            sums, means, signal = self._over_replicas((sums, shares, signal))
+            buffers = [
+                tf.cast(mean, own.dtype) if own.dtype.is_floating else own
+                for mean, own in zip(means, buffers, strict=True)
+            ]
+        assert sums, "a step has at least one batch"
+        new, norm = self._step.update(values, sums, buffers, rate, decay)
         tf.nest.map_structure(
             lambda variable, value: variable.assign(value), self.state.variables, new
         )
-        return tf.stack([*tf.unstack(metrics), norm, new.counters[1], signal])
+        return tf.stack([*tf.unstack(sums.metrics), norm, new.counters[1], signal])
 
-    def _combined(
-        self, sums: Tensors, buffers: Tensors, signal: tf.Tensor
-    ) -> tuple[Tensors, Tensors, tf.Tensor]:
-        """Gradients and metrics summed over replicas, and buffers averaged, in one exchange."""
-        means = [tf.cast(buffer, tf.float32) / self.cluster.replicas for buffer in buffers]
-        tensors = [*sums, *means, signal]
+    def _over_replicas(self, nested: Any) -> Any:
+        """Each tensor summed over the replicas, in one exchange."""
+        if self.cluster.replicas == 1:
+            return nested
+        tensors = tf.nest.flatten(nested)
         flat = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
         flat = tf.distribute.get_replica_context().all_reduce("SUM", flat)
         pieces = tf.split(flat, [tensor.shape.num_elements() for tensor in tensors])
-        *totals, signal = (tf.reshape(p, t.shape) for p, t in zip(pieces, tensors, strict=True))
-        buffers = [
-            tf.cast(mean, own.dtype) if own.dtype.is_floating else own
-            for mean, own in zip(totals[len(sums) :], buffers, strict=True)
-        ]
-        return totals[: len(sums)], buffers, signal
+        totals = [tf.reshape(p, t.shape) for p, t in zip(pieces, tensors, strict=True)]
+        return tf.nest.pack_sequence_as(nested, totals)
 
     def _score_on_replicas(self, *arrays: tf.Tensor) -> tf.Tensor:
         @tf.autograph.experimental.do_not_convert

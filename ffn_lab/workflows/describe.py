@@ -16,6 +16,8 @@ def describe(
     spec = _spec(config, shape, classes, offline)
     measured = cost.measure(config.model, spec)
     show_table(*measured.table(), left=2)
+    if measured.active < measured.params:
+        say(f"One token uses {measured.active:,} active parameters, and the FLOPs are for those.")
     say(f"Feedforward layers hold {measured.feedforward_share:.1%} of the parameters.")
     return Description(
         model=config.model.name,

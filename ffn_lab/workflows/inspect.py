@@ -11,7 +11,7 @@ from ffn_lab.data.rows import Split
 from ffn_lab.data.text.tokenizers import Tokenizer
 from ffn_lab.errors import InputError
 from ffn_lab.models import cost
-from ffn_lab.probes import analysis, health, measures, weights
+from ffn_lab.probes import analysis, diagnosis, health, measures, routing, weights
 from ffn_lab.probes.samples import Sampler
 from ffn_lab.probes.taps import Anatomy, Block
 from ffn_lab.records import files
@@ -54,6 +54,7 @@ def inspect(origin: Origin, config: Config, out: Folder, split: str, offline: bo
     summary = run.summary() if run else None
     loss, predicted = float(trace.outcomes.losses.mean()), trace.outcomes.predicted
     has_confusion = bool(spec.classes) and not trained.tokenizer
+    has_experts = any(block.loads for block in blocks)
     stride = 1 + len(labels) // (_CKA_EXAMPLES + 1)
     result = Inspection(
         workdir=str(out.path),
@@ -73,6 +74,8 @@ def inspect(origin: Origin, config: Config, out: Folder, split: str, offline: bo
         blocks=blocks,
         cka=measures.cka([stream[::stride] for stream in trace.streams]).tolist(),
         units=list(_units(trained, anatomy, trace, raw)),
+        experts=routing.experts(anatomy, sample, spec) if has_experts else None,
+        routing_diagnosis=diagnosis.collapse(blocks),
         mistakes=_mistakes(trained, trace.outcomes, labels, raw),
         classes=list(spec.classes) if has_confusion else None,
         confusion=analysis.confusion(predicted, labels, len(spec.classes)).tolist()
@@ -83,6 +86,7 @@ def inspect(origin: Origin, config: Config, out: Folder, split: str, offline: bo
     if not trained.tokenizer:
         exhibits = inspect_page.Exhibits(
             raw,
+            sample.x,
             weights.first_filters(anatomy),
             weights.token_filters(anatomy),
             data.features.texts(shown.index) if data.features else None,

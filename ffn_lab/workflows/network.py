@@ -58,8 +58,9 @@ class Network:
 
     def introduction(self) -> str:
         train = self.config.train
+        active = f" ({self.cost.active:,} active)" * (self.cost.active < self.cost.params)
         return (
-            f"Model: {self.config.model.name}, {self.cost.params:,} parameters, "
+            f"Model: {self.config.model.name}, {self.cost.params:,} parameters{active}, "
             f"{cost.count(self.cost.flops)} FLOPs per example\n"
             f"Training: {train.steps:,} steps of {train.examples_per_step:,} examples, with "
             f"{train.optimizer} at a learning rate of {train.learning_rate:g}, in "
@@ -242,6 +243,7 @@ def _conclude(
         setup_seconds=setup_seconds,
         message=message,
         diagnosis=diagnosis,
+        routing_diagnosis=loop.monitor.routing_diagnosis() if loop.monitor else None,
     )
     if cluster.is_chief:
         loop.folder.write_summary(summary)

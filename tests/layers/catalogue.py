@@ -8,6 +8,8 @@ CASES = {
     "feedforward": (lambda: layers.FeedForward(dropout=0.1), TOKENS),
     "bottleneck": (lambda: layers.FeedForward(expansion=0.25, use_bias=False), (8,)),
     "gated": (lambda: layers.GatedFeedForward(activation="gelu"), TOKENS),
+    # Every expert is chosen, so that rounding in a narrow precision cannot change the choice.
+    "experts": (lambda: layers.MixtureOfExperts(experts=3, top_k=3, shared=1), TOKENS),
     "hidden": (lambda: feedforward.HiddenLayer(5, dropout=0.1), (8,)),
     "residual": (
         lambda: layers.Residual(
@@ -36,4 +38,4 @@ CASES = {
 }
 # The layers in which a padded token has no effect on the others.
 KEEP_PADDING_APART = ("feedforward", "bottleneck", "gated", "hidden", "residual", "attention")
-KEEP_PADDING_APART += ("grouped",)
+KEEP_PADDING_APART += ("grouped", "experts")

@@ -57,6 +57,31 @@ def qwen3(folder):
     return whole(folder, "Qwen3", num_key_value_heads=1, head_dim=8)
 
 
+def experts(name, block, **options):
+    """A block of six experts with its weights, and its output."""
+    sizes = {"hidden_size": 16, "intermediate_size": 12, "num_experts_per_tok": 2}
+    config = getattr(transformers, f"{name}Config")(**sizes, **options)
+    module = sys.modules[getattr(transformers, f"{name}Model").__module__]
+    layer = getattr(module, block)(config).eval()
+    for tensor in layer.state_dict().values():
+        tensor.normal_(std=0.3)
+    x = torch.randn(3, 50, 16)
+    return {"x": x, "y": layer(x), **layer.state_dict()}
+
+
+def mixtral(_):
+    return experts("Mixtral", "MixtralSparseMoeBlock", num_local_experts=6)
+
+
+def olmoe(_):
+    return experts("Olmoe", "OlmoeSparseMoeBlock", num_experts=6)
+
+
+def deepseek(_):
+    sizes = {"n_routed_experts": 6, "n_shared_experts": 2, "moe_intermediate_size": 12}
+    return experts("DeepseekV3", "DeepseekV3MoE", **sizes, n_group=1, topk_group=1)
+
+
 def smollm(_):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     return feedforward(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
@@ -100,7 +125,8 @@ def mixer(folder):
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    for write in (llama, smollm, distilgpt2, mixer, plain_llama, grouped_tied_llama, qwen3):
+    writers = (llama, smollm, distilgpt2, mixer, plain_llama, grouped_tied_llama, qwen3)
+    for write in (*writers, mixtral, olmoe, deepseek):
         folder = Path(sys.argv[1], write.__name__)
         folder.mkdir()
         np.savez(folder / "expected.npz", **write(folder))

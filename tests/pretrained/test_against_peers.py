@@ -8,6 +8,7 @@ import pytest
 from ffn_lab import api
 from ffn_lab.config import DataConfig, precedence
 from ffn_lab.data import sources
+from ffn_lab.layers import MixtureOfExperts
 from ffn_lab.models import builder
 from ffn_lab.records.spec import DataSpec
 from tests.support import ROOT, striped, verses, write_idx
@@ -79,6 +80,38 @@ def test_the_llama_backbone_gives_the_logits_of_transformers(peers, name, change
     error = np.abs(core(theirs["x"]) - theirs["y"]).max()
     print(f"absolute error {error:.1e}")
     assert error < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("mixtral", {}),
+        ("olmoe", {"renormalize": False}),
+        ("deepseek", {"score": "sigmoid", "balance": "bias", "shared": 2, "routed_scale": 2.5}),
+    ],
+)
+def test_experts_give_the_outputs_of_transformers(peers, name, options):
+    theirs, layer = (
+        np.load(peers / name / "expected.npz"),
+        MixtureOfExperts(12, experts=6, **options),
+    )
+    layer.build(theirs["x"].shape)
+    layer.router.kernel.assign(theirs["gate.weight"].T)
+    gate, up = np.split(theirs["experts.gate_up_proj"], 2, 1)
+    for maps, own in (
+        (layer.gate, gate),
+        (layer.up, up),
+        (layer.down, theirs["experts.down_proj"]),
+    ):
+        maps.kernel.assign(own.swapaxes(1, 2))
+    if layer.shared:
+        layer.bias.assign(theirs["gate.e_score_correction_bias"])
+        for part in ("gate", "up", "down"):
+            weight = theirs[f"shared_experts.{part}_proj.weight"]
+            getattr(layer.shared_experts, part).kernel.assign(weight.T)
+    error = np.abs(layer(theirs["x"]) - theirs["y"]).max()
+    print(f"absolute error {error:.1e}")
+    assert error < 1e-5
 
 
 def test_a_hub_tokenizer_gives_the_ids_of_transformers(peers, tmp_path):

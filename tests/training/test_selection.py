@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from ffn_lab import api
+from ffn_lab.config import DataConfig
+from ffn_lab.data import sources
 from ffn_lab.records.folders import RunFolder
 from ffn_lab.training.selection import Selection
 from ffn_lab.workflows import network
@@ -67,7 +69,7 @@ def test_groups_and_neighbouring_windows_stay_in_one_part(tmp_path):
     table = load(write_table(tmp_path / "shops.csv", rows), target="rent", group="owner")
     parts, owners = table.parts(table.test), (table.test.index + 1) // 4
     assert len(set(zip(parts, owners, strict=True))) == len(set(owners)) == len(set(parts)) > 10
-    text = load(verses(tmp_path))
+    text, _ = sources.load(DataConfig(dataset=str(verses(tmp_path))), context=64)
     parts = text.parts(text.train)
     assert (np.diff(parts) >= 0).all() and parts[-1] == 199
 
