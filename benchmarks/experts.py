@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TOKENS, WIDTH, HIDDEN, TOP_K = 2048, 128, 256, 2
 CASES = (0, 8, 32)  # Experts; 0 is the dense block.
-ROUNDS, PASSES = 9, 10
+ROUNDS, PASSES = 41, 3
 
 Pass = Callable[[], object]
 

@@ -292,7 +292,7 @@ def test_a_run_keeps_its_tokenizer_for_resuming_predicting_and_fine_tuning(llama
     api.train(workdir=run, resume=True)
     assert (last_weights(run), metrics(run)) == (last_weights(llama), metrics(llama))
     assert api.predict(run, "雪 " * 40, length=3)["predictions"][0]["continuation"]
-    assert len(api.inspect(run)["blocks"]) == 4
+    assert [block["dead_share"] for block in api.inspect(run)["blocks"]] == [None, 0] * 2
     tuning = {"model.init_from": run, "train.steps": 1, "probes.enabled": False}
     api.train(None, tuning | {"data.dataset": verses(tmp_path)}, workdir=tmp_path / "tuned")
     assert RunFolder(tmp_path / "tuned").spec().classes == RunFolder(run).spec().classes

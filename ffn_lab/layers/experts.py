@@ -160,10 +160,12 @@ class MixtureOfExperts(Composite):
             blocks = ops.take(rows, places, axis=0)
             hidden = parts.on_rows(self.activate, (self.gate or self.up)(blocks, owners))
             hidden = hidden * self.up(blocks, owners) if self.gate else hidden
-            return ops.reshape(self.down(hidden, owners), (-1, rows.shape[-1]))
+            return self.down(hidden, owners)
 
         first, further = slots.rows[: self.experts], slots.rows[self.experts :]
         y = ops.concatenate([through(first, None), through(further, slots.owners)])
+        # Gathering straight from a concatenation would give TensorFlow's gradient a dynamic shape.
+        y = ops.reshape(y, (-1, rows.shape[-1]))
         return ops.reshape(ops.take(y, slots.of_choice, axis=0), (-1, self.top_k, y.shape[-1]))
 
     def _keep_balance(

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from ffn_lab.layers import FeedForward, GatedFeedForward, TokenMixing, parts
+from ffn_lab.layers.attention import GroupedAttention
 from ffn_lab.layers.feedforward import HiddenLayer
 from ffn_lab.models import builder
 
@@ -22,7 +23,8 @@ class Hidden(NamedTuple):
 
 def of(branch: keras.Layer, x: tf.Tensor) -> Hidden | None:
     """For the branch's own input. None for a branch without hidden units."""
-    if builder.mixtures(branch):  # An expert's units see only some of the rows.
+    # Attention's Dense layers have no activation between them, and an expert sees only some rows.
+    if type(branch) is GroupedAttention or builder.mixtures(branch):
         return None
     # A user's subclass of these may compute anything, so the types have to be exact.
     if type(branch) not in (FeedForward, GatedFeedForward, TokenMixing, HiddenLayer):

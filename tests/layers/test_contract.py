@@ -65,6 +65,25 @@ def test_mixed_precision_computes_narrow_and_stores_wide(make, shape, dtype):
     np.testing.assert_allclose(tf.cast(y, "float32"), full(example(shape)), atol=0.1)
 
 
+@every_layer
+def test_every_shape_in_the_gradient_is_static(make, shape):
+    """XLA is slow to compile any other, and may crash."""
+    model = as_model(make, shape)
+
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = model(x, training=True)
+        return tape.gradient(y, [x, *(weight.value for weight in model.trainable_weights)])
+
+    graph = (
+        tf.function(gradients, autograph=False)
+        .get_concrete_function(tf.TensorSpec((3, *shape)))
+        .graph
+    )
+    assert not {"Where", "Unique"} & {operation.type for operation in graph.get_operations()}
+
+
 def reloaded(model, folder):
     model.save(folder / "model.keras")
     return keras.saving.load_model(folder / "model.keras")
