@@ -229,6 +229,9 @@ def test_each_shipped_study_runs_at_a_tiny_size(name, tmp_path, monkeypatch):
     }
     if name == "ffn_in_transformer":
         tiny |= {"data.dataset": verses(tmp_path), "model.context": 8}
+    if name in ("experts", "balancing"):
+        tiny |= {"data.dataset": verses(tmp_path), "model.context": 8, "data.tokens": "characters"}
+        tiny |= {"model.token_mixing": "none", "model.zero_head": False}  # Quicker to compile.
     study = yaml.safe_load((precedence.CONFIGS / "studies" / f"{name}.yaml").read_text())
     if "model.depth" in study.get("grid", {}):
         del study["grid"]["model.depth"][2:]  # Deep stacks take minutes to compile.

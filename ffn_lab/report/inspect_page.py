@@ -136,4 +136,6 @@ def _roles(result: Inspection) -> bytes:
     for axis in (probe.xaxis, removal.xaxis, sparsity.xaxis, similarity.xaxis, similarity.yaxis):
         own = ticks[1:] if axis in (removal.xaxis, sparsity.xaxis) else ticks
         axis.set_ticks(own, [names[tick] for tick in own], size=8)
+    if all(block.sparsity is None for block in blocks):
+        sparsity.remove()
     return figures.png(figure)

@@ -120,6 +120,6 @@ def _draw(lines: Mapping[str, Sequence[BlockHealth]], read: _Values) -> Figure |
             axes.set_ylim(-0.03, 1.03)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         elif is_ours:
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.03 if measure == "router_entropy" else None)
     figures.legend(figure, list(lines), {index for own in series.values() for index in own})
     return figure

@@ -80,12 +80,15 @@ def with_arms(plan: Plan, grown: Plan) -> Plan:
         raise InputError(
             f"With the new arms, the study's metric would be {grown.metric}. {_START_ANOTHER}"
         )
+    # A study of format 2 has no cap on the text that it scores, which today's recipe would add.
+    is_uncapped = not any(arm.config.data.evaluation_bytes for arm in plan.arms)
+    as_before: settings.Settings = {"data.evaluation_bytes": None} if is_uncapped else {}
     arms, number = [], len(stored)
     for arm in grown.arms:
         if arm.name not in stored:
             number += 1
             folder = f"{number:02}_{arm.folder.partition('_')[2]}"
-            config = arm.config.model_copy(update={"runtime": runtime})
+            config = settings.replace(arm.config, as_before).model_copy(update={"runtime": runtime})
             arms.append(arm.model_copy(update={"folder": folder, "config": config}))
         elif arm.config.model != stored[arm.name].config.model:
             raise InputError(

@@ -15,11 +15,6 @@ def input_statistics(origin: str, data: DataSpec, offline: bool) -> DataSpec:
     if architectures.is_run(origin):
         theirs = trained.spec_of(RunFolder.existing(origin))
         shape, statistics = theirs.input_shape, {"mean": theirs.mean, "std": theirs.std}
-        if theirs.tokens and theirs.classes != data.classes:
-            raise InputError(
-                f"{data.name} has a different vocabulary from {origin}. Train that run with "
-                "subwords, such as data.tokens=bpe:4096, which fit any text."
-            )
     else:
         architecture = architectures.read(Repository(origin, offline))
         if architecture.kind != "timm_mixer":

@@ -42,11 +42,13 @@ class Session:
     def dataset(self, config: Config, begun: RunFolder | None = None) -> tuple[Dataset, str]:
         """The data, and the value of `data.dataset` that names it.
 
-        A run that has `begun`, or that starts from another, keeps the subwords that are stored.
+        A run that has `begun` keeps its stored subwords, and one that starts from another run
+        takes that one's tokens.
         """
-        origin = config.model.init_from and RunFolder(Path(config.model.init_from).expanduser())
-        stored = next((run for run in (begun, origin) if run and run.tokenizer.exists()), None)
-        spec = stored and stored.spec()
+        stored = begun if begun and begun.tokenizer.exists() else None
+        if not stored and config.model.window and config.model.init_from:
+            stored = RunFolder(Path(config.model.init_from).expanduser())
+        spec = stored.spec() if stored else None
         key = config.data, config.model.window, spec
         if self._data is None or self._data[0] != key:
             self._data = None
