@@ -17,8 +17,10 @@ from tests.support import (
     InThisProcess,
     assert_keeps_keys,
     shops,
+    stories,
     summary_of,
     verses,
+    write_lines,
     write_table,
 )
 
@@ -121,6 +123,19 @@ def test_a_study_of_format_2_still_opens_with_the_same_verdict(stored, monkeypat
     assert [arm["values"] for arm in again["arms"]] == [arm["values"] for arm in before["arms"]]
     for key in ("interval", "level", "verdict"):
         assert again["differences"][0][key] == pytest.approx(before["differences"][0][key])
+
+
+def test_experts_on_subwords_of_format_3_still_open_and_resume(stored, tmp_path):
+    folder, corpus = stored("experts_format_3"), tmp_path / "stories.jsonl"
+    test, config = summary_of(folder)["test"], folder / "config.yaml"
+    write_lines(corpus, stories(300))
+    config.write_text(config.read_text().replace("/data/stories.jsonl", str(corpus)))
+    assert api.evaluate(folder)["test"] == pytest.approx(test, rel=1e-4)
+    assert keras.saving.load_model(folder / "model.keras").count_params() == 11_604
+    for path in (folder / "summary.json", checkpoints.paths(folder / "checkpoints")[-1]):
+        path.unlink()
+    resumed = api.train(workdir=folder, resume=True)["test"]
+    assert resumed["loss"] == pytest.approx(test["loss"], rel=1e-3)
 
 
 @pytest.mark.parametrize(
