@@ -24,23 +24,27 @@ from typing import Any
 
 from ffn_lab.demos import commands as demos
 from ffn_lab.studies import commands as studies
-from ffn_lab.studies import listing
+from ffn_lab.studies import listing, scaling_law
+from ffn_lab.studies.challenge import Challenge
 from ffn_lab.studies.request import COMPARE, Request
 from ffn_lab.workflows import commands as workflows
 
 __all__ = [
     "ablate",
+    "challenge",
     "compare",
     "demo",
     "describe",
     "evaluate",
     "export",
+    "fit_scaling_law",
     "inspect",
     "list_runs",
     "load_feedforward",
     "load_model",
     "predict",
     "report",
+    "scale",
     "train",
 ]
 
@@ -271,6 +275,87 @@ def compare(
     return studies.run(Request(study=COMPARE, **locals())).as_json()
 
 
+def scale(
+    study: PathLike | None = None,
+    settings: Settings | None = None,
+    *,
+    sizes: str | Sequence[str | int] | None = None,
+    data_per_param: str | float | Sequence[float] | None = None,
+    config: PathLike | None = None,
+    seeds: int | str | None = None,
+    max_seeds: int | None = None,
+    folds: int | None = None,
+    split: str | None = None,
+    dry_run: bool = False,
+    jobs: int | None = None,
+    reuse: PathLike | None = None,
+    workdir: PathLike | None = None,
+    plugins: Sequence[PathLike] = (),
+    resume: bool = False,
+    offline: bool = False,
+) -> dict[str, Any]:
+    """Run a study at several sizes. The other options are those of `ablate`.
+
+    The results' "rivals" give each comparison's verdicts by size, and its compute multiplier.
+
+    Args:
+        sizes: Such as "params:50k,params:200k", or a list of them. "active:" and "flops:" work too.
+        data_per_param: The tokens or examples to train on, for each parameter. With several, each
+            size trains for each. By default the smallest size trains as long as the study says,
+            and the others longer in proportion.
+    """
+    return studies.run(Request(name="scale", **locals())).as_json()
+
+
+def challenge(
+    block: PathLike | None = None,
+    settings: Settings | None = None,
+    *,
+    quick: bool = False,
+    sizes: str | Sequence[str | int] | None = None,
+    data_per_param: str | float | Sequence[float] | None = None,
+    model: str | None = None,
+    config: PathLike | None = None,
+    seeds: int | str | None = None,
+    max_seeds: int | None = None,
+    dry_run: bool = False,
+    jobs: int | None = None,
+    reuse: PathLike | None = None,
+    workdir: PathLike | None = None,
+    plugins: Sequence[PathLike] = (),
+    resume: bool = False,
+    offline: bool = False,
+) -> dict[str, Any]:
+    """Check a block, and compare it with GELU, SwiGLU and squared ReLU at several sizes.
+
+    The other options, and the results, are those of `scale`. Seeds are added as needed, up to 10.
+
+    Args:
+        block: A Python file that registers a block or an activation, or the name of a built-in
+            one. The file is run. Of several in one file, choose with "model.block" or
+            "model.activation" in `settings`.
+        quick: Use one small size.
+        model: The preset to put the block in. The default is "llama", or the usual preset for data
+            that is not text.
+    """
+    return studies.run(Challenge(**locals())).as_json()
+
+
+def fit_scaling_law(
+    params: Sequence[float], tokens: Sequence[float], losses: Sequence[float]
+) -> dict[str, Any]:
+    """Fit L = E + A / N^alpha + B / D^beta, and return the five, with 95% "intervals" for each.
+
+    It needs at least 8 points, in which the parameters and the tokens do not just grow in step.
+
+    Args:
+        params: N, for each trained model.
+        tokens: D, for each.
+        losses: L, for each.
+    """
+    return scaling_law.fit(params, tokens, losses).as_json()
+
+
 def report(folder: PathLike, *, split: str | None = None) -> dict[str, Any]:
     """Write the report of a run or a study again from its files, without training.
 
@@ -302,11 +387,14 @@ def demo(
     weights: PathLike | Sequence[Mapping[str, Any]] | None = None,
     input: str | Sequence[float] | None = None,
     activation: str | None = None,
+    settings: Settings | None = None,
+    plugins: Sequence[PathLike] = (),
 ) -> dict[str, Any]:
-    """Print the numbers of a small exact demonstration, and write its figures.
+    """Print the numbers of a small demonstration, and write its figures.
 
     Args:
-        name: "xor", "collapse", "forward", "regions" or "approximation".
+        name: "xor", "collapse", "forward", "regions", "approximation" or "coordinates".
+            Only the last takes `settings` and `plugins`.
         seed: The seed of any random weights.
         widths: The widths of the input, the hidden layers and the output, such as [2, 3, 1].
         weights: The layers, each as {"w": matrix, "b": bias} with the matrix as output × input.

@@ -12,6 +12,7 @@ __all__ = [
     "LabError",
     "RunError",
 ]
+_KERAS_PREAMBLES = ("Exception encountered when calling", "Could not automatically infer")
 
 
 class LabError(Exception):
@@ -63,7 +64,7 @@ def either(options: Iterable[object], word: str = "or") -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote in ours."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    if len(lines) > 1 and lines[0].startswith("Exception encountered when calling"):
-        del lines[0]  # Keras's preamble; the cause follows it, in bold.
+    while len(lines) > 1 and lines[0].removeprefix("\x1b[1m").startswith(_KERAS_PREAMBLES):
+        del lines[0]  # The cause follows, in bold.
     gist = lines[0].replace("\x1b[1m", "").replace("\x1b[0m", "") if lines else type(error).__name__
     return gist[:300].rstrip(".")

@@ -206,6 +206,9 @@ class InThisProcess:
         self.launch = launch
         worker._load.cache_clear()  # A new worker would read the plug-ins again.
 
+    def registered(self):
+        return worker.registered(self.launch)
+
     def propose(self, *arguments):
         return worker.propose(self.launch, *arguments)
 

@@ -15,15 +15,17 @@ from ffn_lab.errors import InputError, InterruptError, LabError, suggestion
 COMMANDS = {
     "train": "train one model (the default)",
     "describe": "shapes, parameters and FLOPs, layer by layer",
+    "challenge": "your block against the standard ones, at several sizes",
     "compare": "plain against residual against mixer, or --models=a,b",
     "ablate": "a study from configs/studies/, or a YAML file",
+    "scale": "a study at several sizes, with scaling curves",
     "report": "the report of a run or a study, again, from its files",
     "list": "the runs and studies under a folder, as a table",
     "inspect": "what each block of a run does",
     "evaluate": "score a saved run",
     "predict": "a run's answers for new images, arrays, rows or prompts",
     "export": "a run as a SavedModel that needs no FFN Lab",
-    "demo": "a small exact demonstration, with figures",
+    "demo": "a small demonstration, with figures",
 }
 
 
@@ -74,7 +76,8 @@ def _run(arguments: Sequence[str]) -> int:
         result = command.run(options)
     if options.json:
         print(files.to_json(result))
-    return int(name in ("ablate", "compare") and result["status"] == "incomplete")
+    is_study = name in ("ablate", "compare", "scale", "challenge")
+    return int(is_study and result["status"] == "incomplete")
 
 
 def _terminate(number: int, _: object) -> None:

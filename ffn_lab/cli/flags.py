@@ -28,13 +28,14 @@ FLAGS = {
     "model": Flag(
         "NAME",
         "mlp, plain, residual (the default on tables and vectors), mixer (the default), "
-        "mixer_long, transformer (the default on text), linear, trees, or a published size: "
+        "mixer_long, transformer (the default on text), llama, linear, trees, or a published size: "
         "mixer_s32, mixer_s16, mixer_b32, mixer_b16, mixer_l16",
     ),
     "dataset": Flag(
         "NAME|PATH",
-        "a folder of images or of IDX files; a .csv, .tsv, .parquet, .npz or .txt file; digits; or "
-        "a labelled image data set of TensorFlow Datasets (default: fashion_mnist)",
+        "a folder of images, IDX files or texts; a .csv, .tsv, .parquet, .npz, .txt or .jsonl "
+        "file; digits; or a data set of TensorFlow Datasets (default: fashion_mnist, or "
+        "tiny_shakespeare for a language model)",
         "data.dataset",
     ),
     "target": Flag("COLUMN", "the column of a table to predict", "data.target"),
@@ -89,6 +90,13 @@ FLAGS = {
         "params:150k|active:150k|flops:5M|params|none",
         "choose each arm's width so that it has this size; by default, that of the smallest arm",
     ),
+    "sizes": Flag("params:50k,params:200k,...", "the sizes to run at; active: and flops: work too"),
+    "data_per_param": Flag(
+        "N,...",
+        "tokens or examples to train on for each parameter; several values give the points for a "
+        "scaling law",
+    ),
+    "quick": _switch("use one small size"),
     "jobs": Flag(
         "N",
         "how many trials run at once (default: one per GPU, or one per core)",
@@ -178,7 +186,7 @@ def help_text(name: str, command: ModuleType, commands: dict[str, str]) -> str:
     lines = [f"Usage: python run.py {usage}    (installed: ffn-lab {usage})", ""]
     if commands:
         lines += ["Commands, each with its own --help:"]
-        lines += [f"  {other:<10}{job}" for other, job in commands.items()] + [""]
+        lines += [f"  {other:<11}{job}" for other, job in commands.items()] + [""]
     lines += [(command.__doc__ or "").strip(), "", "Flags:"]
     for flag in (*command.FLAGS, *ALWAYS):
         lines.append(f"  --{flag}={FLAGS[flag].value}".rstrip("="))

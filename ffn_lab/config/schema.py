@@ -173,6 +173,8 @@ class ModelConfig(Section):
     zero_branch: bool = False
     zero_head: bool = False
     tie_head: bool = False
+    parametrization: Annotated[Literal["standard", "mup"], Word] = "standard"
+    base_width: Size = 64
     init_from: Annotated[str, Field(min_length=1)] | None = None
 
     @model_validator(mode="after")
@@ -267,6 +269,19 @@ class ModelConfig(Section):
         """What a budget may scale. A linear model and trees have nothing."""
         return () if self.is_trees else self.hidden if self.block == "dense" else (self.width,)
 
+    def at_width(self, width: int) -> Self:
+        """The classic MLP's width is its first layer's, and the others keep their proportions."""
+        if self.block != "dense":
+            return self.model_copy(update={"width": width})
+        hidden = tuple(max(1, round(units * width / self.hidden[0])) for units in self.hidden)
+        return self.model_copy(update={"hidden": hidden})
+
+    @property
+    def width_ratio(self) -> float:
+        """µP's m. It is 1 under the standard parametrization."""
+        is_scaled = self.parametrization == "mup" and self.widths
+        return self.widths[0] / self.base_width if is_scaled else 1.0
+
     @property
     def unused(self) -> set[str]:
         """The settings that this kind of model does not read."""
@@ -274,7 +289,9 @@ class ModelConfig(Section):
             return set(type(self).model_fields) - {"name", "block"}
         if self.block == "dense":
             read = {"name", "stem", "block", "hidden", "activation", "dropout", "init", "zero_head"}
-            return set(type(self).model_fields) - read - {"init_from", "embedding"}
+            read |= {"init_from", "embedding", "parametrization"}
+            read |= {"base_width"} if self.parametrization == "mup" else set()
+            return set(type(self).model_fields) - read
         unused = {"hidden"}
         if self.stem != "patches":
             unused |= {"patch", "patch_count", "patch_overlap"}
@@ -291,6 +308,7 @@ class ModelConfig(Section):
             "activation": is_mlp or "ffn" in self.blocks or self.has_plain_experts,
             "wiring": self.token_mixing != "none",
             "zero_head": not self.tie_head,
+            "base_width": self.parametrization == "mup",
         }
         return unused | {key for key, read in is_read.items() if not read}
 
@@ -351,7 +369,8 @@ class TrainConfig(Section):
     adam_epsilon: Annotated[Positive, Field(ge=1e-30)] = 1e-7
     clip_norm: Annotated[NonNegative | None, Number] = 1.0
     warmup: Probability = 0.05
-    schedule: Annotated[Literal["cosine", "linear", "constant"], Word] = "linear"
+    schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], Word] = "linear"
+    cooldown: Annotated[Probability, Field(gt=0)] = 0.2
     label_smoothing: Fraction = 0.1
     batch_size: Size = 128
     accumulate: Annotated[Size, Field(le=256)] = 1
@@ -379,6 +398,7 @@ class ProbesConfig(Section):
     count: Annotated[Size, Field(le=100)] = 4
     examples: Annotated[Size, Field(ge=2, le=10_000)] = 128
     images: bool = True
+    memory: bool = False
 
 
 class RuntimeConfig(Section):
@@ -410,6 +430,12 @@ class Config(Section):
     @property
     def has_weight_decay(self) -> bool:
         return not self.model.is_trees
+
+    @model_validator(mode="after")
+    def _optimizer_suits_model(self) -> Self:
+        if self.model.parametrization == "mup" and self.train.optimizer == "sgd":
+            raise ValueError("model.parametrization=mup needs train.optimizer=adamw or muon.")
+        return self
 
     @model_validator(mode="after")
     def _model_suits_data(self) -> Self:

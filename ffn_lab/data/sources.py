@@ -1,6 +1,7 @@
 """Tells from `data.dataset` where the data is, and loads it."""
 
 import os
+import platform
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from ffn_lab.data.rows import Dataset, InMemory, Readers, Source, Split
 from ffn_lab.data.text import cache, corpus, windows
 from ffn_lab.data.text.tokenizers import Tokenizer
 from ffn_lab.errors import DataUnavailableError, InputError
+from ffn_lab.records import files
 from ffn_lab.records.spec import DataSpec
 from ffn_lab.system.console import warn
 from ffn_lab.system.startup import flag_in_environment
@@ -50,7 +52,16 @@ def load(
     offline = offline or flag_in_environment("FFN_LAB_OFFLINE")
     name = canonical(config.dataset or (DEFAULT_TEXT if context else DEFAULT))
     if context:
-        return _text(name, config, offline, tokenizer, context), name
+        try:
+            return _text(name, config, offline, tokenizer, context), name
+        except DataUnavailableError as error:
+            if config.dataset is not None:
+                raise
+            warn(
+                f"Using Python's own language reference as the text, NOT Tiny Shakespeare. {error}"
+            )
+            name = str(python_reference())
+            return _text(name, config, offline, tokenizer, context), name
     try:
         source = read(name, config, offline, readers, known)
     except DataUnavailableError as error:
@@ -126,6 +137,17 @@ def _text(
         found = corpus.from_tfds(name, _data_dir(config), config, offline)
     text = cache.tokenized(found, config, tokenizer, offline)
     return windows.dataset(found, text, context, config.evaluation_bytes)
+
+
+def python_reference() -> Path:
+    """A text that needs no download: Python's `help` topics, without the passages they repeat."""
+    from pydoc_data.topics import topics
+
+    passages = dict.fromkeys(own for topic in topics.values() for own in topic.split("\n\n"))
+    path = cache.folder().absolute() / f"python_{platform.python_version()}_reference.txt"
+    if not path.exists():
+        files.write_text(path, "\n\n".join(passages))
+    return path
 
 
 def _data_dir(config: DataConfig) -> str:

@@ -1,6 +1,6 @@
 """The demonstrations, by name."""
 
-from ffn_lab.demos import approximation, collapse, forward, regions, xor
+from ffn_lab.demos import approximation, collapse, coordinates, forward, regions, xor
 
 RUNS = {
     "xor": xor.run,
@@ -8,4 +8,5 @@ RUNS = {
     "forward": forward.run,
     "regions": regions.run,
     "approximation": approximation.run,
+    "coordinates": coordinates.run,
 }

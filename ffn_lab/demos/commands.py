@@ -12,7 +12,7 @@ from ffn_lab.system.console import say
 def run(name: str, workdir: PathLike | None, **given: object) -> Demonstration:
     name = name.lower()
     checked, folder = options.check(name, given), Folder.new(workdir, name)
-    startup.load_tensorflow()
+    startup.load_tensorflow(checked.plugins)
     from ffn_lab.demos.catalogue import RUNS
 
     shown = RUNS[name](checked)

@@ -21,7 +21,9 @@ DEMOS = {
     "forward": ("seed", "widths", "weights", "input", "activation"),
     "regions": ("seed", "widths", "weights"),
     "approximation": ("seed",),
+    "coordinates": ("seed", "settings", "plugins"),
 }
+_FLAGS = {"settings": "set", "plugins": "plugin"}
 MAX_WIDTH, MAX_LAYERS, MAX_UNITS_CUT = 32, 12, 40
 
 Weights = list[tuple[Any, Any]]  # Each layer's matrix, as output × input, and its bias.
@@ -68,6 +70,8 @@ class Options(Section):
     ) = None
     input: Annotated[list[Value], Sizes] | None = None
     activation: Activation = "tanh"
+    settings: dict[str, object] = Field(default_factory=dict)
+    plugins: tuple[str | Path, ...] = ()
 
     @model_validator(mode="after")
     def _shapes_chain(self) -> Self:
@@ -116,7 +120,8 @@ def check(name: str, given: Mapping[str, object]) -> Options:
     if name not in DEMOS:
         raise InputError(f"There is no demonstration named {name}. {suggestion(name, DEMOS)}")
     given = {key: value for key, value in given.items() if value is not None}
-    if unused := [key for key in given if key not in DEMOS[name]]:
+    given = {k: v for k, v in given.items() if v or k not in _FLAGS}
+    if unused := [_FLAGS.get(key, key) for key in given if key not in DEMOS[name]]:
         raise InputError(f"demo {name} has no use for --{unused[0]}. Leave it out.")
     try:
         options = Options.model_validate(given)

@@ -22,6 +22,7 @@ class SelfAttention(Composite):
         heads: Their number. Each has width / heads values, rounded.
         causal: Let a token attend only to itself and to earlier ones.
         init: As for `FeedForward`.
+        sharpness: A factor on the scores, beside the usual 1 / √(head size).
     """
 
     def __init__(
@@ -30,12 +31,14 @@ class SelfAttention(Composite):
         *,
         causal: bool = False,
         init: str = "glorot",
+        sharpness: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.heads = self.kv_heads = heads
         self.causal = causal
         self.init = init
+        self.sharpness = sharpness
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
@@ -50,14 +53,20 @@ class SelfAttention(Composite):
         self.attention.build(input_shape, input_shape)
 
     def call(self, x: Tensor) -> Tensor:
-        return self.attention(x, x, use_causal_mask=self.causal)
+        if self.sharpness == 1:
+            return self.attention(x, x, use_causal_mask=self.causal)
+        return self.down(ops.swapaxes(_attend(*self._heads(x), self.causal), 1, 2))
 
     def extend(self, x: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
         """The outputs for tokens that follow those in the cache, and the cache with them."""
-        maps = self.attention.query_dense, self.attention.key_dense, self.attention.value_dense
-        queries, *new = (ops.swapaxes(dense(x), 1, 2) for dense in maps)
+        queries, *new = self._heads(x)
         cache = _appended(cache, new)
         return self.down(ops.swapaxes(_attend(queries, *cache, causal=True), 1, 2)), cache
+
+    def _heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        maps = self.attention.query_dense, self.attention.key_dense, self.attention.value_dense
+        queries, keys, values = (ops.swapaxes(dense(x), 1, 2) for dense in maps)
+        return queries * self.sharpness, keys, values
 
     @property
     def down(self) -> keras.Layer:
@@ -72,7 +81,7 @@ class SelfAttention(Composite):
         return int(tokens * self.heads * self.head_size * (4 * width + 2 * tokens))
 
     def get_config(self) -> dict[str, Any]:
-        names = ("heads", "causal", "init")
+        names = ("heads", "causal", "init", "sharpness")
         return super().get_config() | {name: getattr(self, name) for name in names}
 
 
@@ -86,7 +95,7 @@ class GroupedAttention(Composite):
             al. 2023). By default there are as many as query heads.
         rotary_base: The base of rotary positions (Su et al. 2021), or None for no rotation.
         qk_norm: Apply an RMS norm to each head's queries and keys, with this `epsilon`.
-        causal, init, use_bias: As for `SelfAttention` and `FeedForward`.
+        causal, init, sharpness, use_bias: As for `SelfAttention` and `FeedForward`.
     """
 
     def __init__(
@@ -100,6 +109,7 @@ class GroupedAttention(Composite):
         causal: bool = False,
         use_bias: bool = False,
         init: str = "glorot",
+        sharpness: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -111,6 +121,7 @@ class GroupedAttention(Composite):
         self.causal = causal
         self.use_bias = use_bias
         self.init = init
+        self.sharpness = sharpness
         self.supports_masking = True
 
     def build(self, input_shape: Shape) -> None:
@@ -147,7 +158,7 @@ class GroupedAttention(Composite):
             queries, keys = self.norms[0](queries), self.norms[1](keys)
         if self.rotary_base:
             queries, keys = (_rotated(own, start, self.rotary_base) for own in (queries, keys))
-        return queries, keys, split(self.value)
+        return queries * self.sharpness, keys, split(self.value)
 
     def _written(self, y: Tensor) -> Tensor:
         batch, _, tokens, _ = ops.shape(y)
@@ -162,8 +173,8 @@ class GroupedAttention(Composite):
         return int(tokens * (parts.kernel_size(*maps) + 2 * tokens * self.query.units))
 
     def get_config(self) -> dict[str, Any]:
-        names = "heads kv_heads rotary_base qk_norm epsilon causal use_bias init".split()  # noqa: SIM905
-        return super().get_config() | {name: getattr(self, name) for name in names}
+        names = "heads kv_heads rotary_base qk_norm epsilon causal use_bias init sharpness"
+        return super().get_config() | {name: getattr(self, name) for name in names.split()}
 
 
 def _rotated(x: Tensor, start: Any, base: float) -> Tensor:

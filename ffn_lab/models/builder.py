@@ -22,6 +22,7 @@ from ffn_lab.layers.residual import Residual
 from ffn_lab.layers.tokens import TiedHead, TokenEmbedding
 from ffn_lab.models import initial
 from ffn_lab.records.spec import DataSpec, dimensions
+from ffn_lab.system import plugins
 from ffn_lab.system.names import GATED, REGISTERED
 
 
@@ -30,11 +31,12 @@ def build_core(
 ) -> keras.Model:
     """The numeric part of a model: standardised inputs or token ids in, float32 logits out."""
     check_names(model)
+    base = None if seed is None else build_base(model, spec, seed)
     if seed is not None and model.plugin_parts:
         # A user's block may draw from anything. This makes TensorFlow load its compiled functions
         # anew, which takes 2 s and 2 MB, so built-in blocks are spared it.
         keras.utils.set_random_seed(seed)
-    with _precision(precision), _blaming_the_block(model):
+    with in_precision(precision), _blaming_the_block(model):
         # A text may have any length up to the context.
         shape, dtype = ((None,), "int32") if spec.tokens else (spec.input_shape, "float32")
         x = inputs = keras.Input(shape, dtype=dtype, name="standardised")
@@ -46,12 +48,16 @@ def build_core(
         core = keras.Model(inputs, x, name="core")
         if seed is not None:
             initial.draw(core, model, seed)
+    if base is not None:
+        initial.match(core, base)
     return core
 
 
-def part_of(layer: keras.Layer) -> str:
-    """Which of stem, blocks and head a core's layer belongs to."""
-    return {"stem": "stem", "block": "blocks", "head": "head"}[layer.name.split("_")[0]]
+def build_base(model: ModelConfig, spec: DataSpec, seed: int | None = None) -> keras.Model | None:
+    """The core at µP's base width. None where that is the model's own, or without µP."""
+    if model.width_ratio == 1:
+        return None
+    return build_core(model.at_width(model.base_width), spec, seed=seed)
 
 
 def is_feedforward(piece: keras.Layer) -> bool:
@@ -172,22 +178,23 @@ def _blocks(model: ModelConfig) -> Iterator[keras.Layer]:
         block = model.blocks[place[0] % len(model.blocks)]
         kind = block, model.expansions[place[0] % len(model.expansions)]
         if kind not in made or not model.share_blocks:
-            made[kind] = _feedforward(model, *kind, place)
-        feedforward = made[kind]
-        if mixer and feedforward:
+            made[kind] = feedforward(model, *kind, place)
+        channels = made[kind]
+        if mixer and channels:
             yield MixerBlock(
                 token_mixer=mixer,
-                feedforward=feedforward,
+                feedforward=channels,
                 residual=residual,
                 parallel=model.wiring == "parallel",
                 name=name,
             )
-        elif mixer or feedforward:
-            yield Residual(mixer or feedforward, name=name, **residual)
+        elif mixer or channels:
+            yield Residual(mixer or channels, name=name, **residual)
 
 
 def _token_mixer(model: ModelConfig, place: Place) -> keras.Layer | None:
     causal, is_rotary = model.stem == "tokens", model.positions == "rotary"
+    sharpness = model.width_ratio**-0.5  # µP divides the scores by the head size, not its root.
     match model.token_mixing:
         case "none":
             return None
@@ -219,10 +226,13 @@ def _token_mixer(model: ModelConfig, place: Place) -> keras.Layer | None:
                 causal=causal,
                 use_bias=model.bias,
                 init=model.init,
+                sharpness=sharpness,
                 name="attention",
             )
         case "attention":
-            return SelfAttention(model.heads, causal=causal, init=model.init, name="attention")
+            return SelfAttention(
+                model.heads, causal=causal, init=model.init, sharpness=sharpness, name="attention"
+            )
         case "pool":
             return token_mixing.TokenPooling(name="mixing")
     offered = {"hidden": model.token_hidden, "heads": model.heads, "causal": causal}
@@ -231,7 +241,7 @@ def _token_mixer(model: ModelConfig, place: Place) -> keras.Layer | None:
     )
 
 
-def _feedforward(
+def feedforward(
     model: ModelConfig, block: str, expansion: float, place: Place
 ) -> keras.Layer | None:
     if block == "none":
@@ -284,6 +294,8 @@ def _head(model: ModelConfig, spec: DataSpec, stem: keras.Layer) -> Iterator[ker
         yield parts.norm(model.norm, model.norm_epsilon, "head_norm", (model.depth, model.depth))
     if model.stem == "patches":
         yield keras.layers.GlobalAveragePooling1D(name="head_mean")
+    if model.width_ratio != 1:
+        yield keras.layers.Rescaling(1 / model.width_ratio, name="head_scale")
     if model.tie_head:
         yield TiedHead(stem, dtype="float32", name="head")
         return
@@ -297,7 +309,7 @@ def _head(model: ModelConfig, spec: DataSpec, stem: keras.Layer) -> Iterator[ker
 
 
 @contextlib.contextmanager
-def _precision(precision: str) -> Iterator[None]:
+def in_precision(precision: str) -> Iterator[None]:
     """The global policy, since a user's block makes its own layers without naming one."""
     before = keras.config.dtype_policy()
     keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
@@ -318,4 +330,5 @@ def _blaming_the_block(model: ModelConfig) -> Iterator[None]:
         given = f" with model.block_args={model.block_args}" * bool(model.block_args)
         raise InputError(
             f"The {plugins_named(model)} cannot be built{given}: {first_line(error)}."
+            + plugins.pointing_at(plugins.line_of(error))
         ) from error

@@ -14,14 +14,14 @@ def sees_the_future(model: ModelConfig, spec: DataSpec) -> bool:
     core = builder.build_core(model, spec.model_copy(update={"classes": ("a", "b")}), seed=0)
     has_function = any(key == "activation" for key, _ in model.plugin_parts)
     return any(
-        _leaks(piece, (2, model.context, model.width))
+        leaks(piece, (2, model.context, model.width))
         for layer in core.layers[2:-1]
         for piece in builder.pieces(layer)
         if has_function or any(map(registry.is_plugin, [piece, *parts.descendants(piece)]))
     )
 
 
-def _leaks(layer: keras.Layer, shape: tuple[int, int, int]) -> bool:
+def leaks(layer: keras.Layer, shape: tuple[int, int, int]) -> bool:
     random, context = np.random.default_rng(0), shape[1]
     # Weights that start at zero would hide a leak until training had moved them.
     weights = [v.numpy() + random.normal(0, 0.1, v.shape) for v in layer.trainable_variables]

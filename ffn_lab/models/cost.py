@@ -109,7 +109,7 @@ def _layers(core: keras.Model, context: int) -> Iterator[LayerCost]:
             mixtures = [own for own in builder.mixtures(piece) if id(own.up.kernel) not in counted]
             yield LayerCost(
                 name=layer.name if piece is layer else f"{layer.name}/{piece.name}",
-                part=builder.part_of(layer),
+                part=params.part_of(layer),
                 kind=type(inner).__name__,
                 feedforward_params=_params(inner, counted) if builder.is_feedforward(piece) else 0,
                 output_shape=output,

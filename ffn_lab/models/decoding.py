@@ -7,7 +7,7 @@ import tensorflow as tf
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import MixerBlock
 from ffn_lab.layers.attention import Cache
-from ffn_lab.models import builder
+from ffn_lab.models import builder, params
 
 
 class Decoder:
@@ -42,7 +42,7 @@ class Decoder:
         return logits.numpy()
 
     def _has_cache(self, layer: keras.Layer) -> bool:
-        return self._is_cached and builder.part_of(layer) == "blocks"
+        return self._is_cached and params.part_of(layer) == "blocks"
 
     def _extend(
         self, ids: tf.Tensor, start: tf.Tensor, caches: list[Cache]

@@ -17,6 +17,7 @@ from ffn_lab.config import ModelConfig
 from ffn_lab.layers import MixerBlock, Residual, parts, registry
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
 from ffn_lab.layers.experts import ExpertMaps
+from ffn_lab.models import params
 
 _Kernel = tuple[str, keras.Layer]  # A path, and a layer that has a kernel and its initializer.
 
@@ -49,6 +50,20 @@ def draw(core: keras.Model, model: ModelConfig, seed: int) -> None:
                 initializer = parts.INITIALIZERS[model.init]()
             if (values := _drawn(layer, initializer, _seed_of(seed, own))) is not None:
                 layer.kernel.assign(values)
+
+
+def match(core: keras.Model, base: keras.Model) -> None:
+    """Give each matrix the size that µP asks for, measured from the model at the base width.
+
+    So µP holds whichever initializer made the matrix, a plug-in's own included.
+    """
+    infos = params.of(core, base)
+    for info, own, narrow in zip(
+        infos, core.trainable_variables, base.trainable_variables, strict=True
+    ):
+        size, base_size = (np.sqrt(np.mean(np.square(w.numpy()))) for w in (own, narrow))
+        if info.is_matrix and own.shape != narrow.shape and size:
+            own.assign(own * float(info.size_multiplier * base_size / size))
 
 
 def unreached(core: keras.Model) -> tuple[str, ...]:

@@ -1,9 +1,9 @@
-"""What each trainable weight is for. Weight decay, Muon, stacking and counts all read it here."""
+"""What each trainable weight is for. Weight decay, Muon, µP and stacking all read it here."""
 
 import enum
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 
@@ -11,7 +11,6 @@ from ffn_lab.errors import InputError, either
 from ffn_lab.layers import parts
 from ffn_lab.layers.feedforward import HiddenLayer
 from ffn_lab.layers.parts import WeightRole
-from ffn_lab.models import builder
 
 _KINDS = ("matrix", "experts", "router", "embedding", "vector")
 
@@ -33,6 +32,7 @@ class ParamInfo:
     input_axes: int  # So many leading axes are the fan-in, and the others the fan-out.
     is_declared: bool  # False where a plug-in's weight got the defaults.
     has_experts: bool = False  # Then its first axis runs over them, and is not part of the fan-in.
+    base_matrix: tuple[int, int] | None = None  # Under µP, its `matrix` at the base width.
 
     @property
     def matrix(self) -> tuple[int, int]:
@@ -49,14 +49,60 @@ class ParamInfo:
         """Weight decay applies to these."""
         return self.role in (Role.HIDDEN, Role.STEM, Role.HEAD, Role.ROUTER)
 
+    @property
+    def growth(self) -> tuple[float, float]:
+        """How many times larger its fan-in and fan-out are than at µP's base width.
 
-def of(core: keras.Model) -> list[ParamInfo]:
-    """One for each of the core's `trainable_variables`, in their order."""
+        The head's fan-in does not count, because the model divides its input by that instead.
+        """
+        if self.base_matrix is None or self.role not in (Role.HIDDEN, Role.ROUTER):
+            return 1.0, 1.0
+        return self.matrix[0] / self.base_matrix[0], self.matrix[1] / self.base_matrix[1]
+
+    @property
+    def size_multiplier(self) -> float:
+        """µP's factor on its initial values. A matrix with a fixed fan-out is scaled as a head."""
+        inputs, outputs = self.growth
+        return 1 / (inputs if outputs == 1 else math.sqrt(inputs))
+
+    def rate_multiplier(self, rule: str) -> float:
+        """µP's factor on its learning rate, under adamw or muon (Yang et al. 2022, 2023).
+
+        It keeps an update's spectral norm in proportion to √(fan-out / fan-in). That of Adam's is
+        about √(fan-in × fan-out), and that of our Muon's is √(the larger of the two).
+        """
+        inputs, outputs = self.growth
+        if rule != "muon" or self.base_matrix is None:
+            return 1 / inputs
+        return math.sqrt(outputs / inputs * max(self.base_matrix) / max(self.matrix))
+
+
+def part_of(layer: keras.Layer) -> str:
+    """Which of stem, blocks and head a core's layer belongs to."""
+    return {"stem": "stem", "block": "blocks", "head": "head"}[layer.name.split("_")[0]]
+
+
+def of(core: keras.Model, base: keras.Model | None = None) -> list[ParamInfo]:
+    """One for each of the core's `trainable_variables`, in their order.
+
+    `base` is the same model at µP's base width. A fan grows with the width if it differs there.
+    """
+    infos = _plain(core)
+    if base is None:
+        return infos
+    narrow = _plain(base)
+    if [len(info.shape) for info in infos] != [len(info.shape) for info in narrow]:
+        raise InputError(
+            "The model has other weights at model.base_width than at its own width, so µP cannot "
+            "tell how each one grows. Set model.parametrization=standard."
+        )
+    return [replace(own, base_matrix=at.matrix) for own, at in zip(infos, narrow, strict=True)]
+
+
+def _plain(core: keras.Model) -> list[ParamInfo]:
     infos: dict[int, ParamInfo] = {}
     for layer in core.layers[1:]:
-        matrices = {"stem": Role.STEM, "blocks": Role.HIDDEN, "head": Role.HEAD}[
-            builder.part_of(layer)
-        ]
+        matrices = {"stem": Role.STEM, "blocks": Role.HIDDEN, "head": Role.HEAD}[part_of(layer)]
         # The classic MLP has no stem: its first hidden layer reads the input.
         if isinstance(layer, HiddenLayer) and not any(info.is_matrix for info in infos.values()):
             matrices = Role.STEM

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ffn_lab.layers import Residual, notes
 from ffn_lab.layers.notes import Notes
-from ffn_lab.models import builder
+from ffn_lab.models import builder, params
 from ffn_lab.probes import hidden
 from ffn_lab.probes.hidden import Hidden
 from ffn_lab.records.run import BlockKind
@@ -47,7 +47,7 @@ class Anatomy:
     def __init__(self, core: keras.Model) -> None:
         self.core = core
         self._stem, layers, self._head = (
-            [layer for layer in core.layers[1:] if builder.part_of(layer) == part]
+            [layer for layer in core.layers[1:] if params.part_of(layer) == part]
             for part in ("stem", "blocks", "head")
         )
         self.blocks = [

@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import JsonValue
 
-from ffn_lab.records.base import Real, Record, Stored
+from ffn_lab.records.base import Omitted, Real, Record, Stored
 from ffn_lab.records.run import BlockHealth, Metric, Size, SplitName
+from ffn_lab.records.study import Rung
 
 Interval = tuple[float, float]
 Verdict = Literal["better", "worse", "equivalent", "no detectable difference", "none"]
@@ -59,6 +60,11 @@ class ArmResult(Estimate, Size, _Arm):
     rivals: list[TrialResult]  # Seeds at the learning rates that its search did not choose.
     curves: dict[str, Curves]  # Of the train and validation splits.
     profile: list[BlockHealth]
+    step_memory_mb: Omitted[float] = None
+    # Only in a ladder.
+    rung: Omitted[Rung] = None
+    training_data: Omitted[int] = None
+    training_flops: Omitted[int] = None
 
 
 class Gap(Record):
@@ -95,6 +101,55 @@ class Difference(Gap, _Pair):
     """The arm minus the baseline."""
 
 
+class _Sized(Record):
+    size: str
+    params: int | None  # The challenger's.
+
+
+class SizedGap(Difference, _Sized):
+    """The challenger minus its rival, at one size."""
+
+
+class Quantity(Record):
+    value: float
+    interval: Interval
+
+
+Trend = Literal["grows", "holds", "shrinks", "unknown"]
+Withheld = Literal["one size", "no scores", "no FLOPs", "no gain", "too far"]
+
+
+class Rival(Record):
+    """One comparison of a ladder, over all of its sizes."""
+
+    name: str
+    challenger: str
+    series: str  # As in `Rung`.
+    sizes: list[SizedGap]
+    # The training compute that the rival needs for the challenger's score, over the challenger's.
+    compute_multiplier: Quantity | None = None
+    withheld: Withheld | None = None  # Why there is no multiplier.
+    gap_change: Quantity | None = None  # The gap at the largest size, minus that at the smallest.
+    trend: Trend = "unknown"
+
+
+class Law(Record):
+    """L = E + A / N^alpha + B / D^beta, with a 95% interval for each of the five."""
+
+    E: float
+    A: float
+    B: float
+    alpha: float
+    beta: float
+    intervals: dict[str, Interval]
+
+
+class ArmLaw(Record):
+    name: str
+    law: Law | None = None
+    refusal: str | None = None  # Why its points support none.
+
+
 class Budget(Record):
     kind: str
     amount: int | None
@@ -129,3 +184,8 @@ class Results(Stored):
     differing_settings: dict[str, list[JsonValue]]  # One value an arm.
     arms: list[ArmResult]
     differences: list[Difference]
+    # Only in a ladder.
+    rivals: Omitted[list[Rival]] = None
+    laws: Omitted[list[ArmLaw]] = None
+    challenger: Omitted[str] = None
+    checks: Omitted[list[str]] = None

@@ -160,6 +160,7 @@ class Summary(Size, _Named):
     examples_per_second: float
     probe_seconds: Omitted[float] = None
     memory_mb: Omitted[float] = None
+    step_memory_mb: Omitted[float] = None
     train: Scores | None = None
     validation: Scores | None = None
     test: Scores | None = None

@@ -1,13 +1,31 @@
 """A study's plan, as study.json stores it, and the trials that it is made of."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field, JsonValue, model_validator
 
 from ffn_lab.config import Config, settings
-from ffn_lab.records.base import FORMAT, Record, Stored
+from ffn_lab.records.base import FORMAT, Omitted, Record, Stored
 from ffn_lab.records.run import Metric, Size, SplitName
+
+UNITS = {"params": "parameters", "active": "active parameters", "flops": "FLOPs"}
+
+
+class Rung(Record):
+    """An arm's place in a ladder, which is a study that is run at several sizes."""
+
+    line: str  # The arm's name without its size.
+    size: str  # As it is printed, such as 50k.
+    kind: str  # What the size counts: a key of UNITS.
+    amount: int  # As it was asked for. The arm's own size is near it.
+    data_per_param: float | None = None  # Tokens or examples. None keeps the study's own length.
+    series: str = ""  # Names that length, if the ladder has several.
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, [self.size, self.series]))
 
 
 class Timing(Record):
@@ -28,6 +46,7 @@ class _Arm(Record):
     ignored: list[str] = Field(default_factory=list)  # Settings that do not reach its block.
     data_digest: str = ""
     origin_digest: str = ""  # Of the weights of `model.init_from`.
+    rung: Omitted[Rung] = None
 
 
 class ArmPlan(Timing, Size, _Arm):
@@ -36,6 +55,18 @@ class ArmPlan(Timing, Size, _Arm):
         """The trials that its search starts with."""
         count = len(self.learning_rates) * len(self.weight_decays)
         return count if count > 1 else 0
+
+    @property
+    def training_data(self) -> int:
+        """The tokens, or else the examples, that a trial trains on, counting repeats."""
+        train = self.config.train
+        return (train.steps or 0) * train.examples_per_step * (self.config.model.window or 1)
+
+    @property
+    def training_flops(self) -> int | None:
+        """The backward pass counts as two forward passes."""
+        examples = self.training_data // (self.config.model.window or 1)
+        return self.flops_per_example and 3 * self.flops_per_example * examples
 
 
 class Look(Record):
@@ -64,6 +95,8 @@ class Plan(Stored):
     arms: list[ArmPlan]
     # A study that began in format 1 keeps that format's search, and tries no other learning rates.
     is_format_1: bool = False
+    challenger: Omitted[str] = None  # The arm that is compared with each of the others.
+    checks: Omitted[list[str]] = None  # Those that the challenger's block has passed.
 
     @model_validator(mode="before")
     @classmethod
@@ -96,17 +129,16 @@ class Plan(Stored):
         """After its search, and at the least."""
         return self.least_seeds * (self.folds or 1)
 
-    def estimated_seconds(self, jobs: int) -> float:
-        """Allowing one more point for each search, since most are widened once."""
-        work = [
-            arm.setup_seconds
-            + arm.compile_seconds * ((self.folds or 1) - 1)
-            + arm.trial_seconds * (self.trials_an_arm + arm.first_points + bool(arm.first_points))
-            for arm in self.arms
-        ]
-        return sum(work) / jobs + max(
-            arm.setup_seconds + arm.trial_seconds / 2 for arm in self.arms
-        )
+    def estimated_seconds(self, jobs: int, reused: Mapping[str, int], extra: int = 0) -> float:
+        """With `extra` trials for each arm, and one more for each search, since most widen once."""
+        work, longest = 0.0, 0.0
+        for arm in self.arms:
+            trials = self.trials_an_arm + arm.first_points + bool(arm.first_points) + extra
+            if (left := trials - reused.get(arm.name, 0)) > 0:
+                work += arm.setup_seconds + arm.compile_seconds * ((self.folds or 1) - 1)
+                work += arm.trial_seconds * left
+                longest = max(longest, arm.setup_seconds + arm.trial_seconds / 2)
+        return work / jobs + longest
 
 
 @dataclass(frozen=True)

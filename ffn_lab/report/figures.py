@@ -11,6 +11,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ffn_lab.system.console import short
+
 INK, MUTED = "#1f2430", "#8a909c"
 GOOD, BAD, NEUTRAL = "#14805e", "#c4461c", "#2f6fba"
 _PALETTE = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4fbb", "#555555")
@@ -103,13 +105,6 @@ def log_axis(axis: Any) -> None:
         )
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: short(value)))
     axis.set_minor_locator(ticker.NullLocator())
-
-
-def short(value: float) -> str:
-    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if size <= value < 1000 * size:
-            return f"{value / size:.4g}{suffix}"
-    return f"{value:.3g}"
 
 
 def numbers(values: Any) -> np.ndarray:

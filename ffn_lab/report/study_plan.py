@@ -1,29 +1,55 @@
-"""A study's plan, as it is printed before the trials start."""
+"""What is printed of a study before it has results: its plan, and a ladder's early verdicts."""
 
-from ffn_lab.records.study import ArmPlan, DryRun, Proposal
+from collections.abc import Mapping, Sequence
+
+from ffn_lab.records.results import Gap
+from ffn_lab.records.study import ArmPlan, DryRun, Plan, Proposal
+from ffn_lab.report import study_text
 from ffn_lab.system.console import duration, say, show_table, warn
 
 
-def show(proposal: Proposal) -> DryRun:
+def show(proposal: Proposal, reused: Mapping[str, int]) -> DryRun:
+    """`reused` counts each arm's trials that other studies have run."""
     plan, jobs = proposal.plan, proposal.machine.jobs
     say("\n".join(proposal.overview))
     for caution in plan.data_cautions:
         warn(caution)
+    if plan.checks:
+        say(f"{plan.challenger} passes the checks: {', '.join(plan.checks)}.")
     say(f"Devices: {proposal.device}, {jobs} trial(s) at a time")
     header = ["arm", "width", "parameters", "FLOPs", "steps", "learning rates", "time per trial"]
-    show_table(header, [_row(arm) for arm in plan.arms])
+    show_table(header, [_row(arm, plan.arms[0]) for arm in plan.arms])
     trials = sum(plan.trials_an_arm + arm.first_points for arm in plan.arms)
-    seconds = plan.estimated_seconds(jobs)
+    seconds = plan.estimated_seconds(jobs, reused)
+    if count := sum(reused.values()):
+        say(f"Earlier studies have run {count} trials that this one will reuse.")
     say(
         f"The study has {trials} trials on {plan.dataset}, with {plan.least_seeds} seed(s) per arm"
         f"{f' in each of {plan.folds} folds' if plan.folds else ''}, which should take "
-        f"{duration(seconds)}. It adds trials to refine a learning rate or to check a winner"
-        f"{', and seeds until every comparison is decided' * plan.looks[-1].is_auto}."
+        f"{duration(seconds)}. It adds trials to refine a learning rate or to check a winner."
     )
+    if plan.looks[-1].is_auto:
+        most = plan.looks[-1].seeds
+        longest = plan.estimated_seconds(jobs, reused, most - plan.least_seeds)
+        say(
+            "It also adds seeds until every comparison is decided. If every arm needs all "
+            f"{most}, expect {duration(longest)}."
+        )
     return DryRun(trials=trials, estimated_seconds=seconds, arms=plan.arms)
 
 
-def _row(arm: ArmPlan) -> list[str]:
+def verdicts_at(size: str, plan: Plan, gaps: Sequence[Gap]) -> str:
+    lines = [f"Verdicts at {size}, by the difference in {plan.split} {plan.metric}:"]
+    for (i, j), gap in zip(plan.contrasts, gaps, strict=True):
+        ours, theirs = plan.arms[i].rung, plan.arms[j].rung
+        if ours and theirs and ours.label == size:
+            mean = "" if gap.mean is None else f" ({gap.mean:+.4f})"
+            verdict = study_text.VERDICTS[gap.verdict]
+            lines.append(f"  {ours.line} against {theirs.line}: {verdict}{mean}")
+    return "\n".join(lines)
+
+
+def _row(arm: ArmPlan, first: ArmPlan) -> list[str]:
     sizes = ["n/a"] * 3
     if arm.params is not None:
         flops = "unknown" if arm.flops_per_example is None else f"{arm.flops_per_example:,}"
@@ -31,4 +57,6 @@ def _row(arm: ArmPlan) -> list[str]:
         sizes = [f"{arm.params:,}{active}", flops, f"{arm.config.train.steps:,}"]
     widths = ",".join(map(str, arm.config.model.widths)) or "n/a"
     rates = " ".join(f"{rate:g}" for rate in arm.learning_rates)
+    if arm.rung and first.rung and arm.rung.amount > first.rung.amount and " " in rates:
+        rates = "from smaller sizes"
     return [arm.name, widths, *sizes, rates, duration(arm.trial_seconds)]

@@ -7,6 +7,8 @@ from ffn_lab.records.folders import StudyFolder
 from ffn_lab.records.results import Results
 from ffn_lab.report import (
     figures,
+    ladder_figures,
+    ladder_text,
     pages,
     profiles,
     study_board,
@@ -17,27 +19,34 @@ from ffn_lab.report import (
 )
 from ffn_lab.system.console import say, show_table
 
-_FIGURES = {
-    "differences": study_figures.differences,
-    "by_factor": study_figures.by_factor,
-    "curves": study_figures.curves,
-    "costs": study_figures.costs,
-    "sensitivity": study_figures.sensitivity,
-}
-
 
 def write(folder: StudyFolder, results: Results) -> None:
     path = folder.path
     files.write_record(path / "results.json", results)
     files.write_text(path / "results.csv", _csv(results))
-    both = (
+    all_tables = [
         (*study_text.arms_table(results), study_notes.arms_caption(results)),
         (*study_text.differences_table(results), study_notes.differences_caption(results)),
+    ]
+    if results.rivals:
+        all_tables.append(
+            (*ladder_text.multipliers_table(results), "Each interval has a level of 95%.")
+        )
+    files.write_text(
+        path / "results.md", "\n".join(tables.markdown(*table) for table in all_tables)
     )
-    files.write_text(path / "results.md", "\n".join(tables.markdown(*table) for table in both))
-    files.write_text(path / "results.tex", "\n".join(tables.latex(*table) for table in both))
-    drawn = {name: draw(results) for name, draw in _FIGURES.items()}
-    depth = profiles.draw_all({arm.name: arm.profile for arm in results.arms})
+    files.write_text(path / "results.tex", "\n".join(tables.latex(*table) for table in all_tables))
+    # A ladder's own picture covers its sizes. The others show its largest.
+    shown = ladder_text.at_largest(results) if results.rivals else results
+    drawn = {
+        "scaling": ladder_figures.scaling(results) if results.rivals else None,
+        "differences": None if results.rivals else study_figures.differences(results),
+        "by_factor": study_figures.by_factor(shown),
+        "curves": study_figures.curves(shown),
+        "costs": study_figures.costs(shown),
+        "sensitivity": study_figures.sensitivity(shown),
+    }
+    depth = profiles.draw_all({arm.name: arm.profile for arm in shown.arms})
     pngs = {}
     for name, figure in (
         drawn | {f"depth_{kind}": figure for kind, figure in depth.items()}
@@ -48,7 +57,10 @@ def write(folder: StudyFolder, results: Results) -> None:
             files.write_bytes(path / "figures" / f"{name}.pdf", figures.saved(figure, "pdf"))
     pages.write(
         path / "report.html",
-        "study.html",
+        "ladder.html" if results.rivals else "study.html",
+        answer=_answer(results),
+        where=f", at {rung.label}" if (rung := results.arms[-1].rung) else "",
+        ladder=ladder_text,
         title=results.study,
         results=results,
         figures={name: pngs.get(name) for name in drawn},
@@ -64,11 +76,20 @@ def show(results: Results) -> None:
     say("")
     show_table(*study_text.arms_table(results))
     say("")
-    show_table(*study_text.differences_table(results), left=2)
-    say("\n".join(["", study_text.answer(results), *study_notes.cautions(results)]))
+    if results.rivals:
+        show_table(*ladder_text.verdicts_table(results), left=2)
+        say("")
+        show_table(*ladder_text.multipliers_table(results))
+    else:
+        show_table(*study_text.differences_table(results), left=2)
+    say("\n".join(["", _answer(results), *study_notes.cautions(results)]))
     say(study_notes.effort(results))
     say(f"Report: {results.workdir}/report.html")
     say(f"Curves: tensorboard --logdir {shlex.quote(results.workdir + '/tensorboard')}")
+
+
+def _answer(results: Results) -> str:
+    return (ladder_text if results.rivals else study_text).answer(results)
 
 
 def _csv(results: Results) -> str:

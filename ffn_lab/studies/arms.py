@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from ffn_lab.records.run import SplitName
@@ -21,11 +22,27 @@ _BEHIND_AT_FIRST, _BEHIND, _BEHIND_THE_WINNER = 4.0, 3.0, 6.0
 class ArmTrials:
     """Asking for a score notes the trials that it needs, so `trials` holds all that are wanted."""
 
-    def __init__(self, plan: Plan, arm: ArmPlan, observed: Observations) -> None:
+    def __init__(
+        self, plan: Plan, arm: ArmPlan, observed: Observations, smaller: Sequence["ArmTrials"] = ()
+    ) -> None:
+        """In a ladder, its search waits for those of the same arm at the `smaller` sizes."""
         self.plan, self.arm, self._observed = plan, arm, observed
         self.trials: dict[str, Trial] = {}
         margin = None if plan.is_format_1 else plan.margin
-        self.search = search.search(arm.learning_rates, arm.weight_decays, self._score, margin)
+        self.search, rates = search.Search([], []), arm.learning_rates
+        best = {own.size: own.search.best[0] for own in smaller if own.search.best}
+        if len(best) == len(smaller):
+            rates = search.predicted_rates(rates, best, self.size)
+            self.search = search.search(rates, arm.weight_decays, self._score, margin)
+
+    @property
+    def size(self) -> int:
+        return self.arm.rung.amount if self.arm.rung else 0
+
+    @property
+    def seeds(self) -> int:
+        """Those that have been asked for so far, at its chosen learning rate."""
+        return sum(trial.job == "seed" for trial in self.trials.values()) // (self.plan.folds or 1)
 
     def readings(
         self, seeds: int, split: SplitName, point: Point | None = None, heat: int | None = None

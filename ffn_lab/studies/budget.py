@@ -9,12 +9,13 @@ from ffn_lab.config.schema import MAX_EXPANSION
 from ffn_lab.errors import InputError
 from ffn_lab.models import cost
 from ffn_lab.records.spec import DataSpec
+from ffn_lab.records.study import UNITS
 from ffn_lab.system.names import GATED
 
 TOLERANCE = 0.02
+NOMINAL_TOLERANCE = 0.2  # Between a ladder's size as it was asked for, and as its arms have it.
 _MAX_WIDTH = 2**17
 _AMOUNTS_TRIED = 20
-_UNITS = {"params": "parameters", "active": "active parameters", "flops": "FLOPs"}
 
 
 class _Sizer:
@@ -22,15 +23,12 @@ class _Sizer:
 
     def __init__(self, name: str, model: ModelConfig, spec: DataSpec, kind: str) -> None:
         self.name, self._model, self._spec, self._kind = name, model, spec, kind
-        self.width = model.hidden[0] if model.block == "dense" else model.width
+        self.width = model.widths[0]
         self.most = _MAX_WIDTH
         self.size = functools.cache(self._size)
 
     def at(self, width: int) -> ModelConfig:
-        if self._model.block != "dense":
-            return self._model.model_copy(update={"width": width})
-        hidden = tuple(max(1, round(units * width / self.width)) for units in self._model.hidden)
-        return self._model.model_copy(update={"hidden": hidden})
+        return self._model.at_width(width)
 
     def nearest(self, amount: int) -> int:
         high = self.width
@@ -103,6 +101,34 @@ def match(
     return {name: models[name] for name in arms}, target
 
 
+def match_near(
+    arms: Mapping[str, tuple[ModelConfig, DataSpec]],
+    kind: str,
+    amount: int,
+    baselines: Mapping[str, str],
+) -> tuple[dict[str, ModelConfig], int]:
+    """Like `match`, at a size near `amount` that all can meet. Narrow models grow in big steps."""
+    name, (model, spec) = next(iter(arms.items()))
+    sizer = _Sizer(name, model, spec, kind)
+    width = sizer.nearest(amount)
+    # Arms of the first one's width move with it, so that they still differ only in their blocks.
+    moved = {
+        name: (own.at_width(width) if own.widths == model.widths else own, data)
+        for name, (own, data) in arms.items()
+    }
+    refusal = f"The size {kind}:{amount} cannot be met"
+    try:
+        models, met = match(moved, kind, "first", baselines)
+    except InputError as error:
+        raise InputError(f"{refusal}. {str(error).partition(' Try --budget')[0]}") from None
+    if abs(met / amount - 1) > NOMINAL_TOLERANCE:
+        raise InputError(
+            f"{refusal}: the nearest that all arms can have is {met:,} {UNITS[kind]}. "
+            "Give other --sizes."
+        )
+    return models, met
+
+
 def _differ_in_block(arm: ModelConfig, baseline: ModelConfig) -> bool:
     differing = {key for key, value in arm if value != getattr(baseline, key)}
     differing -= {"name"} | arm.unused | baseline.unused
@@ -125,6 +151,6 @@ def _by_width(
         target = worst.size(width + (worst.size(width) < target))
     raise InputError(
         f"No width brings the arm {worst.name} within {TOLERANCE:.0%} of {target:,} "
-        f"{_UNITS[kind]}: the nearest, {width}, gives {worst.size(width):,}. "
+        f"{UNITS[kind]}: the nearest, {width}, gives {worst.size(width):,}. "
         f"Try --budget={kind}:{worst.size(width)}, a larger budget, or --budget=none."
     )

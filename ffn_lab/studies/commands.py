@@ -1,4 +1,4 @@
-"""`ablate`, `compare` and `report`: a study from its request to its results."""
+"""The commands that run a study, from its request to its results, and `report`."""
 
 import contextlib
 from pathlib import Path
@@ -12,11 +12,13 @@ from ffn_lab.records.run import SplitName, split_name
 from ffn_lab.records.study import DryRun, Plan
 from ffn_lab.report import run_report, study_plan, study_report
 from ffn_lab.studies import loop, observed, results, resuming, reuse
+from ffn_lab.studies.challenge import Challenge
 from ffn_lab.studies.executors import Executor
 from ffn_lab.studies.executors.local import LocalExecutor
 from ffn_lab.studies.executors.worker import Launch
 from ffn_lab.studies.request import Request
 from ffn_lab.studies.standing import next_trials
+from ffn_lab.system import plugins
 from ffn_lab.system.console import say, warn
 from ffn_lab.system.resuming import advised, command
 
@@ -24,7 +26,12 @@ from ffn_lab.system.resuming import advised, command
 def run(request: Request) -> Results | DryRun:
     launch = Launch(tuple(request.plugins), request.offline)
     with contextlib.closing(LocalExecutor(launch)) as executor:
-        return _resume(request, executor) if request.resume else _start(request, executor)
+        if request.resume:
+            return _resume(request, executor)
+        if isinstance(request, Challenge) and request.plugins:
+            plugins.fingerprints(request.plugins)  # A missing file needs no worker to refuse it.
+            request = request.knowing(executor.registered())
+        return _start(request, executor)
 
 
 def report(path: PathLike, split: str | None) -> Results | RunReport:
@@ -37,15 +44,18 @@ def _start(request: Request, executor: LocalExecutor) -> Results | DryRun:
     study = request.new_study()
     folder = StudyFolder.new(request.workdir, study.name)
     others = reuse.place(request.reuse, folder)
+    config = study.arms[0].config
+    if isinstance(request, Challenge) and config.model.window and not config.data.dataset:
+        say("There is no --dataset, so the challenge uses the default text, Tiny Shakespeare.")
     say(f"Planning {len(study.arms)} arms...")
     proposal = executor.propose(study, request.command(folder), request.jobs)
-    shown = study_plan.show(proposal)
+    ledger = reuse.Ledger(folder, proposal.machine.build, others)
+    shown = study_plan.show(proposal, loop.reusable(proposal.plan, ledger))
     if request.dry_run:
         return shown
     with folder.locked():
         folder.check_unused()
         folder.write_plan(proposal.plan)
-        ledger = reuse.Ledger(folder, proposal.machine.build, others)
         return _complete(request, proposal.plan, folder, executor, ledger)
 
 
@@ -78,7 +88,7 @@ def _complete(
     request: Request, plan: Plan, folder: StudyFolder, executor: Executor, ledger: reuse.Ledger
 ) -> Results:
     say(f"Folder: {folder.path}")
-    words = ["ablate", *["--offline"] * request.offline]
+    words = [request.name, *["--offline"] * request.offline]
     words += [f"--reuse={request.reuse}"] * (request.reuse is not None)
     with advised(folder.path, request.plugins, *words):
         loop.run(plan, folder, executor, ledger)

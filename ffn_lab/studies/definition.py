@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,23 +10,21 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ffn_lab.config import Config, precedence, settings, yaml_text
-from ffn_lab.config.schema import NonNegative, Number, Positive, Section, Word
+from ffn_lab.config.schema import NonNegative, Number, Positive, Section, Sizes, Word
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, suggestion
 from ffn_lab.pretrained import architectures
 from ffn_lab.records.run import Metric, SplitName
-from ffn_lab.records.study import Look
-from ffn_lab.studies import looks
+from ffn_lab.records.study import Look, Rung
+from ffn_lab.studies import looks, sizes
+from ffn_lab.studies.sizes import Budget
 
 MAX_ARMS = 100
 MAX_SEEDS = 1000
 DEFAULT_SEEDS = 5
 # That of the RMSE is a share of the target's standard deviation.
 DEFAULT_MARGIN = {"accuracy": 0.002, "loss": 0.01, "bits_per_byte": 0.005, "rmse": 0.002}
-_BUDGET = re.compile(r"(params|active|flops)(?:\s*:\s*(\d+\.?\d*(?:e\d+)?)\s*([kmgb]?))?")
 
-
-Budget = tuple[str, int | str | None]  # What to match, and an amount, "first" or none.
 Grid = tuple[list[float], list[float]]  # Learning rates and weight decays.
 
 
@@ -51,6 +48,10 @@ class Within(Section):
     within: str
 
 
+class Against(Section):
+    challenger: str
+
+
 class Options(Section):
     """The keys of a study's file, apart from the settings under `base`, `arms` and `grid`."""
 
@@ -65,8 +66,12 @@ class Options(Section):
     split: Annotated[Literal["validation", "test", "train"], Word] | None = None
     margin: NonNegative | None = None
     budget: Annotated[str, BeforeValidator(lambda value: str(value or "none").lower())] = "none"
-    contrasts: Annotated[Literal["first", "all", "previous"], Word] | Within = "first"
+    contrasts: Annotated[Literal["first", "all", "previous"], Word] | Within | Against = "first"
     tune: Search | bool = True
+    sizes: tuple[str, ...] = ()
+    data_per_param: Annotated[
+        tuple[Annotated[Positive, Field(le=1e6)], ...], Sizes, Field(max_length=MAX_ARMS)
+    ] = ()
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,7 @@ class Arm:
     factors: Settings  # Its place in the grid; `arm` is its name under `arms`.
     config: Config
     fixed: frozenset[str]  # The keys that the study or the user set.
+    rung: Rung | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,11 @@ class Study:
             "auto" if options.max_seeds else 1 if options.folds else DEFAULT_SEEDS
         )
         return looks.extended([], seeds, options.max_seeds, options.folds)
+
+    @property
+    def challenger(self) -> str | None:
+        contrasts = self.options.contrasts
+        return contrasts.challenger if isinstance(contrasts, Against) else None
 
     @property
     def split(self) -> SplitName:
@@ -142,22 +153,6 @@ def from_tree(path: Path, tree: Mapping[str, object], given: Settings) -> Study:
     return _Reader(path, {}, offline=False).study(dict(tree), given)
 
 
-def parse_budget(text: str) -> Budget | None:
-    """`params:150k` → (params, 150000). A bare `params` leaves the amount to the planner."""
-    if text == "none":
-        return None
-    if text in ("params:first", "active:first", "flops:first"):
-        return text.split(":")[0], "first"
-    match = _BUDGET.fullmatch(text.strip())
-    scale = {"k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9}.get(match[3], 1) if match else 1
-    if not match or (match[2] and not 1 <= float(match[2]) * scale <= 1e15):
-        raise InputError(
-            f"The budget {text} is not understood. "
-            "Write params:150k, active:150k, flops:5M or none."
-        )
-    return match[1], round(float(match[2]) * scale) if match[2] else None
-
-
 @dataclass(frozen=True)
 class _Reader:
     path: Path
@@ -174,20 +169,51 @@ class _Reader:
             base = {"model.name": options.model} | base
         base = precedence.layered(base, given)
         groups = [self.arms(tree, base, given, level) for level in self.repeats(tree)]
+        pairs = self.contrasts(options, groups[0])
+        if options.sizes or options.data_per_param:
+            groups = self.ladder(options, groups, given)
         arms = _with_one_head(tuple(itertools.chain(*groups)))
         if options.folds:
             arms = tuple(self.in_folds(arm, options.folds) for arm in arms)
         size = len(groups[0])
-        pairs = self.contrasts(options, groups[0])
         contrasts = tuple((i + at, j + at) for at in range(0, len(arms), size) for i, j in pairs)
         if len(arms) > MAX_ARMS or len({arm.name for arm in arms}) < len(arms):
             raise InputError(f"repeat needs different values, and at most {MAX_ARMS} arms in all.")
         try:
-            budget = parse_budget(options.budget)
+            budget = None if options.sizes else sizes.parse_budget(options.budget)
         except InputError as error:
             raise self.refuse(self.lines.get("budget"), error) from None
         merged = {key: value for key, value in tree.items() if key != "model"} | {"base": base}
         return Study(self.path.stem, merged, options, arms, contrasts, budget, len(groups))
+
+    def ladder(
+        self, options: Options, groups: list[tuple[Arm, ...]], given: Settings
+    ) -> list[tuple[Arm, ...]]:
+        """The arms once more for each size."""
+        if not options.sizes:
+            raise self.refuse(self.lines.get("data_per_param"), "data_per_param needs sizes.")
+        if len(groups) > 1:
+            raise self.refuse(self.lines.get("repeat"), "a study has sizes or repeat, not both.")
+        if options.data_per_param and given.keys() & {"train.steps", "train.epochs"}:
+            raise InputError(
+                "data_per_param sets the length of training. Leave out --steps and --epochs."
+            )
+        rungs = sizes.rungs(options.sizes, options.data_per_param)
+        if (count := len(rungs) * len(groups[0])) > MAX_ARMS:
+            raise InputError(
+                f"Over all of its sizes, this study has {count} arms, and the limit is {MAX_ARMS}."
+            )
+        return [
+            tuple(
+                replace(
+                    arm,
+                    name=f"{arm.name}, {rung.label}",
+                    rung=rung.model_copy(update={"line": arm.name}),
+                )
+                for arm in groups[0]
+            )
+            for rung in rungs
+        ]
 
     def in_folds(self, arm: Arm, folds: int) -> Arm:
         if arm.fixed & {"data.fold", "data.folds"}:
@@ -216,14 +242,21 @@ class _Reader:
             if key not in known:
                 hint = "Settings go under base." if "." in key else suggestion(key, known)
                 raise self.refuse(self.lines[key], f"a study has no key {key}. {hint}")
+        chosen = {key: tree[key] for key in Options.model_fields if key in tree}
         try:
-            return Options.model_validate({k: tree[k] for k in Options.model_fields if k in tree})
+            if "sizes" in chosen:
+                chosen["sizes"] = sizes.parse(chosen["sizes"])
+            return Options.model_validate(chosen)
+        except InputError as error:
+            raise self.refuse(self.lines.get("sizes"), error) from None
         except ValidationError as error:
             key = str(error.errors()[0]["loc"][0])
             forms = {
                 "seeds": f"seeds={tree.get('seeds')} is refused: it should be auto, "
                 f"or from 1 to {MAX_SEEDS}.",
-                "contrasts": "contrasts is first, all, previous or {within: FACTOR}.",
+                "contrasts": "contrasts is first, all, previous, {within: FACTOR} or "
+                "{challenger: ARM}.",
+                "data_per_param": "data_per_param takes positive numbers, as in 10 or 10,40.",
                 "tune": "tune is false, or lists of positive learning_rates and weight_decays.",
             }
             raise self.refuse(
@@ -297,14 +330,18 @@ class _Reader:
             raise self.refuse(line, f"in the arm {name}: {error}") from None
 
     def contrasts(self, options: Options, arms: tuple[Arm, ...]) -> tuple[tuple[int, int], ...]:
-        later = range(1, len(arms))
+        later, line = range(1, len(arms)), self.lines.get("contrasts")
+        if isinstance(options.contrasts, Against):
+            name, names = options.contrasts.challenger, [arm.name for arm in arms]
+            if name not in names:
+                raise self.refuse(line, f"no arm is named {name}. {suggestion(name, names)}")
+            return tuple((names.index(name), j) for j, other in enumerate(names) if other != name)
         if not isinstance(options.contrasts, Within):
             if options.contrasts == "all":
                 return tuple((i, j) for i in later for j in range(i))
             return tuple((i, 0 if options.contrasts == "first" else i - 1) for i in later)
         factor = options.contrasts.within.lower()
         factor = "model.name" if factor == "model" else factor
-        line = self.lines.get("contrasts")
         if factor not in arms[0].factors:
             raise self.refuse(
                 line, f"{factor} is not a factor of the grid. {suggestion(factor, arms[0].factors)}"

@@ -12,7 +12,7 @@ from ffn_lab.studies import observed
 from ffn_lab.studies.executors import Executor
 from ffn_lab.studies.progress import Progress
 from ffn_lab.studies.reuse import Ledger
-from ffn_lab.studies.standing import Standing
+from ffn_lab.studies.standing import Standing, next_trials
 from ffn_lab.system.console import warn
 
 ATTEMPTS = 2  # For a trial that crashes. One whose input is refused gets one.
@@ -37,6 +37,7 @@ def run(plan: Plan, folder: StudyFolder, executor: Executor, ledger: Ledger) -> 
                 for trial in reused:
                     take_in(trial, is_reused=True)
                 continue
+            progress.announce(standing)
             left = progress.trials_left(standing)
             while len(running) < executor.jobs:
                 if not (waiting := _by_urgency(pending, list(running.values()), left)):
@@ -57,14 +58,30 @@ def run(plan: Plan, folder: StudyFolder, executor: Executor, ledger: Ledger) -> 
                 else:
                     folder.trial(trial.name).write_summary(Failure(message=str(error)))
                 take_in(trial)
+        progress.announce(standing)
         progress.show(Counter(), ())
 
 
+def reusable(plan: Plan, ledger: Ledger) -> Counter[str]:
+    """For each arm of a new study, the trials that are sure to come from other studies."""
+    seen, counts = dict[str, observed.Observed](), Counter[str]()
+    while found := [(t, own) for t in next_trials(plan, seen) if (own := ledger.peek(t))]:
+        for trial, own in found:
+            seen[trial.name] = observed.of(*own, plan.metric)
+            counts[trial.arm.name] += 1
+    return counts
+
+
 def _by_urgency(pending: list[Trial], running: list[Trial], left: Counter[str]) -> list[Trial]:
-    """First the arms with the most work left and the fewest workers, so that all end together."""
+    """First the arms with the most work left and the fewest workers, so that all end together.
+
+    A ladder's smaller sizes go before that, so that their verdicts come early.
+    """
     names, helpers = {trial.name for trial in running}, Counter(t.arm.name for t in running)
 
-    def urgency(trial: Trial) -> float:
-        return left[trial.arm.name] * trial.arm.trial_seconds / (1 + 3 * helpers[trial.arm.name])
+    def urgency(trial: Trial) -> tuple[int, float]:
+        arm = trial.arm
+        work = left[arm.name] * arm.trial_seconds / (1 + 3 * helpers[arm.name])
+        return -arm.rung.amount if arm.rung else 0, work
 
     return sorted((t for t in pending if t.name not in names), key=urgency, reverse=True)

@@ -6,21 +6,23 @@ from collections.abc import Callable
 import psutil
 
 from ffn_lab.config import Config, RuntimeConfig, settings
+from ffn_lab.config.schema import TREES
 from ffn_lab.data import overview
-from ffn_lab.errors import InputError
+from ffn_lab.errors import InputError, either
 from ffn_lab.records.run import Metric
 from ffn_lab.records.spec import DataSpec
 from ffn_lab.records.study import ArmPlan, Machine, Plan, Proposal
-from ffn_lab.studies import budget, digests
+from ffn_lab.studies import digests, sizing
 from ffn_lab.studies.definition import DEFAULT_MARGIN, Study
 from ffn_lab.system import startup
 from ffn_lab.system.console import warn
 from ffn_lab.training import devices, estimate
-from ffn_lab.workflows import train
+from ffn_lab.workflows import block_checks, train
 from ffn_lab.workflows.session import Session
 
 MAX_DEFAULT_JOBS = 8
 _BYTES_A_JOB = 3 * 2**30
+_HARMLESS_PASSES = 4  # Muennighoff et al. 2023.
 
 
 def machine(runtime: RuntimeConfig, jobs: int | None) -> Machine:
@@ -49,6 +51,8 @@ def propose(
         "runtime.threads": offered.threads,
         "runtime.replicas": runtime.replicas or 1,
     }
+    if study.options.sizes and "probes.memory" not in study.arms[0].fixed:
+        shared["probes.memory"] = True
     configs = {arm.name: settings.replace(arm.config, shared) for arm in study.arms}
     session = start(configs[study.arms[0].name].runtime)
     metric, margin = _measure(study, session.dataset(study.arms[0].config)[0].spec)
@@ -61,11 +65,13 @@ def propose(
     }
     for caution in session.cluster.devices.cautions:
         warn(caution)
-    configs, amount = _within_budget(study, configs, session)
+    checks = _check_challenger(study, session)
+    configs, amount = sizing.sized(study, configs, session)
     speed, arms = estimate.flops_a_second(), []
     seen: dict[tuple[str, str], tuple[list[str], DataSpec]] = {}
     cautions: list[str] = []
     held_out: dict[str, list[float]] = {}
+    passes: dict[str, float] = {}
     for number, arm in enumerate(study.arms, 1):
         try:
             run = train.prepare(session, configs[arm.name])
@@ -84,6 +90,9 @@ def propose(
             )
         if (sizes := run.data.validation.text_bytes()) is not None:
             held_out.setdefault(run.data.origin, []).append(float(sizes.sum()))
+        if arm.rung:
+            examples = (run.config.train.steps or 0) * run.config.train.examples_per_step
+            passes[arm.rung.label] = max(passes.get(arm.rung.label, 0), examples / run.data.epoch)
         rates, decays = study.grid(arm)
         arms.append(
             ArmPlan(
@@ -96,6 +105,7 @@ def propose(
                 origin_digest=digests.origin(run.config),
                 learning_rates=rates,
                 weight_decays=decays,
+                rung=arm.rung,
                 **dict(run.size()),
                 **dict(run.timing(speed)),
             )
@@ -111,7 +121,7 @@ def propose(
         definition=settings.as_json(study.tree),
         written=settings.as_json(study.written),
         command=command,
-        data_cautions=list(dict.fromkeys(cautions)),
+        data_cautions=[*dict.fromkeys(cautions), *_repetition(passes)],
         dataset=", ".join(dict.fromkeys(spec.name for _, spec in seen.values())),
         metric=metric,
         split=study.split,
@@ -121,6 +131,8 @@ def propose(
         folds=study.options.folds,
         looks=study.looks,
         arms=arms,
+        challenger=study.challenger,
+        checks=checks,
     )
     lines = [line for lines, _ in seen.values() for line in lines]
     return Proposal(plan=plan, machine=offered, device=session.cluster.devices.name, overview=lines)
@@ -145,27 +157,24 @@ def check_origin(arm: ArmPlan) -> None:
         )
 
 
-def _within_budget(
-    study: Study, configs: dict[str, Config], session: Session
-) -> tuple[dict[str, Config], int | None]:
-    """The arms at their matched widths, and the amount unless each repeat has its own."""
-    if not study.budget:
-        return configs, None
-    if any(config.model.init_from for config in configs.values()):
-        raise InputError("A model from --init_from cannot be resized. Use --budget=none.")
-    names, size, amount = list(configs), len(configs) // study.repeats, None
-    baselines = {
-        names[i]: names[j] for i, j in sorted(study.contrasts, key=lambda p: (p[0], -p[1]))
-    }
-    for at in range(0, len(names), size):
-        arms = {
-            name: (configs[name].model, session.dataset(configs[name])[0].spec)
-            for name in names[at : at + size]
-            if configs[name].model.widths
-        }
-        models, amount = budget.match(arms, *study.budget, baselines) if arms else ({}, None)
-        configs = configs | {n: configs[n].model_copy(update={"model": models[n]}) for n in models}
-    return configs, amount if study.repeats == 1 else None
+def _check_challenger(study: Study, session: Session) -> list[str] | None:
+    """Before any budget, whose own builds would fail with less to say."""
+    for arm in study.arms:
+        is_challenger = (arm.rung.line if arm.rung else arm.name) == study.challenger
+        if is_challenger and arm.config.model.block not in ("none", "dense", TREES):
+            return block_checks.run(arm.config.model, session.dataset(arm.config)[0].spec)
+    return None
+
+
+def _repetition(passes: dict[str, float]) -> list[str]:
+    """`passes` has, for each size of a ladder, how often its trials go over the training split."""
+    repeated = [f"{n:.0f} times at {size}" for size, n in passes.items() if n > _HARMLESS_PASSES]
+    return [
+        f"The training data is repeated {either(repeated, 'and')}. Beyond about "
+        f"{_HARMLESS_PASSES} passes, larger models gain less and may overfit, which distorts the "
+        "trend. Use more data, or a lower --data_per_param."
+        for _ in repeated[:1]
+    ]
 
 
 def _measure(study: Study, spec: DataSpec) -> tuple[Metric, float]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from ffn_lab.records.folders import StudyFolder
 from ffn_lab.records.run import Outcome
 from ffn_lab.records.study import Plan, Trial
+from ffn_lab.report import study_plan
 from ffn_lab.studies.standing import Standing
 from ffn_lab.system.console import Bar, duration, say, warn
 
@@ -16,6 +17,7 @@ class Progress(Bar):
         super().__init__(1.0)
         self._plan, self._folder, self._jobs = plan, folder, jobs
         self._done, self._work_done, self._started = 0, 0.0, time.monotonic()
+        self._announced: set[str] = set()
 
     def trials_left(self, standing: Standing) -> Counter[str]:
         """For each arm, as far as can be foreseen."""
@@ -23,7 +25,17 @@ class Progress(Bar):
         for arm in standing.arms:
             if arm.search.best is None:
                 left[arm.arm.name] += self._plan.trials_an_arm
+                left[arm.arm.name] += 0 if arm.search.points else arm.arm.first_points
         return left
+
+    def announce(self, standing: Standing) -> None:
+        """Print the verdicts of each size of a ladder, once its trials have ended."""
+        left, arms = self.trials_left(standing), self._plan.arms
+        busy = {arm.rung.label for arm in arms if arm.rung and left[arm.name]}
+        for size in dict.fromkeys(arm.rung.label for arm in arms if arm.rung):
+            if size not in busy | self._announced:
+                self._announced.add(size)
+                say(study_plan.verdicts_at(size, self._plan, standing.gaps))
 
     def ended(self, trial: Trial, outcome: Outcome, is_reused: bool) -> None:
         self._done += 1

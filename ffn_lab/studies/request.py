@@ -1,4 +1,4 @@
-"""What `compare` and `ablate` were asked for, checked as far as it can be without the data."""
+"""What a study's command was asked for, checked as far as it can be without the data."""
 
 import json
 import re
@@ -25,25 +25,28 @@ _ON_TABLES = ("plain", "residual", "mixer", "linear", "trees")
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """The arguments of `api.ablate`."""
+    """The arguments of `api.ablate` and `api.scale`."""
 
-    study: PathLike | None
+    study: PathLike | None = None
     settings: Mapping[str, object] | None
-    models: Sequence[str] | None
+    models: Sequence[str] | None = None
     config: PathLike | None
     seeds: int | str | None
     max_seeds: int | None
     reuse: PathLike | None
-    folds: int | None
-    budget: str | None
-    repeat: str | None
-    split: str | None
+    folds: int | None = None
+    budget: str | None = None
+    repeat: str | None = None
+    sizes: str | Sequence[str | int] | None = None
+    data_per_param: str | float | Sequence[float] | None = None
+    split: str | None = None
     dry_run: bool
     jobs: int | None
     workdir: PathLike | None
     plugins: Sequence[PathLike]
     resume: bool
     offline: bool
+    name: str = "ablate"  # Of the command.
 
     def __post_init__(self) -> None:
         if self.jobs is not None and not 1 <= self.jobs <= MAX_JOBS:
@@ -65,12 +68,15 @@ class Request:
 
     def new_study(self) -> Study:
         if self.study is None:
-            raise InputError("ablate needs a study: a YAML file, or a name such as activation.")
+            raise InputError(f"{self.name} needs a study: a YAML file, or a name such as gating.")
         path, keys = definition.locate(self.study), self.study_keys()
         is_flat = precedence.kind_given(self.given) in ("table", "vectors")
         if path == COMPARE and is_flat and not self.models:
             keys["arms"] = {name: {"model": name} for name in _ON_TABLES}
-        return self.checked(definition.read(path, self.given, keys, self.offline))
+        study = definition.read(path, self.given, keys, self.offline)
+        if self.name == "scale" and not study.options.sizes:
+            raise InputError("scale needs sizes, as in --sizes=params:50k,params:200k.")
+        return self.checked(study)
 
     def checked(self, study: Study) -> Study:
         """The study, with the plug-ins' hashes in each arm."""
@@ -85,7 +91,9 @@ class Request:
                 given.check_names(arm.config.model)
             except InputError as error:
                 raise InputError(f"In the arm {arm.name}: {error}") from None
-        _warn_of_twins(study.arms)
+        _warn_of_twins(
+            study.arms[: len(study.arms) // study.repeats if study.options.sizes else None]
+        )
         hashes = {"plugins": plugins.fingerprints(self.plugins)}
         arms = (replace(arm, config=arm.config.model_copy(update=hashes)) for arm in study.arms)
         return replace(study, arms=tuple(arms))
@@ -93,7 +101,8 @@ class Request:
     def study_keys(self) -> dict[str, object]:
         """What the flags change in the study's file."""
         keys: dict[str, object] = {"seeds": self.seeds, "folds": self.folds, "budget": self.budget}
-        keys["max_seeds"] = self.max_seeds
+        keys |= {"max_seeds": self.max_seeds, "data_per_param": self.data_per_param}
+        keys["sizes"] = self.sizes if isinstance(self.sizes, str | None) else list(self.sizes)
         if self.max_seeds is not None:
             keys["seeds"] = "auto"
         keys["split"] = self.split and split_name(self.split)
@@ -109,19 +118,22 @@ class Request:
 
     def command(self, folder: StudyFolder) -> list[str]:
         """A user's file may change, so its command names the folder's own copy of the study."""
-        path, words = definition.locate(self.study or ""), ["ablate", str(folder.definition)]
+        path, words = definition.locate(self.study or ""), [self.name, str(folder.definition)]
         if path.is_relative_to(precedence.CONFIGS):
-            words = ["compare"] if path.stem == "compare" else ["ablate", path.stem]
-            flags = {
-                "models": ",".join(self.models or ()),
-                "folds": self.folds,
-                "budget": self.budget,
-                "repeat": self.repeat,
-                "split": self.split,
-            }
-            words += [f"--{flag}={value}" for flag, value in flags.items() if value]
-            words += [f"--set={key}={_text(value)}" for key, value in self.given.items()]
+            is_compare = path.stem == "compare" and self.name == "ablate"
+            words = ["compare"] if is_compare else [self.name, path.stem]
+            words += self.flags(self.given)
         return ["python", "run.py", *words, *(f"--plugin={file}" for file in self.plugins)]
+
+    def flags(self, given: Settings) -> list[str]:
+        """Those that decide the trials, apart from the seeds and the plug-ins."""
+        names = ("models", "folds", "budget", "repeat", "split", "sizes", "data_per_param")
+        words = [
+            f"--{name}={','.join(map(str, value)) if isinstance(value, list | tuple) else value}"
+            for name in names
+            if (value := getattr(self, name))
+        ]
+        return words + [f"--set={key}={_text(value)}" for key, value in given.items()]
 
 
 def _text(value: object) -> str:

@@ -24,7 +24,7 @@ from ffn_lab.records.results import (
 )
 from ffn_lab.records.run import MEASURES, BlockHealth, Metric, Outcome, SplitName, Summary
 from ffn_lab.records.study import Plan, Trial
-from ffn_lab.studies import looks, observed, resuming, stats
+from ffn_lab.studies import ladder, looks, observed, resuming, scaling_law, stats
 from ffn_lab.studies.arms import ArmTrials
 from ffn_lab.studies.standing import Standing
 from ffn_lab.studies.stats import Reading, Readings
@@ -49,6 +49,12 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
     last = max(plan.looks, key=lambda look: look.seeds)
     seeds = max(plan.least_seeds, *(len(arm.trials) // (plan.folds or 1) for arm in arms))
     asked = ["--seeds=auto", f"--max_seeds={last.seeds}"] if last.is_auto else [f"--seeds={seeds}"]
+    differences = [
+        Difference(
+            arm=arms[i].name, baseline=arms[j].name, **dict(_advised(standing, gap, (i, j), split))
+        )
+        for (i, j), gap in zip(plan.contrasts, standing.gaps, strict=True)
+    ]
     return Results(
         status="finished" if resuming.is_complete(plan, seen) else "incomplete",
         study=plan.name,
@@ -72,14 +78,11 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         shared_settings=shared,
         differing_settings=differing,
         arms=arms,
-        differences=[
-            Difference(
-                arm=arms[i].name,
-                baseline=arms[j].name,
-                **dict(_advised(standing, gap, (i, j), split)),
-            )
-            for (i, j), gap in zip(plan.contrasts, standing.gaps, strict=True)
-        ],
+        differences=differences,
+        rivals=ladder.rivals(standing, split, differences) or None,
+        laws=scaling_law.of_arms(arms) or None if plan.metric != "accuracy" else None,
+        challenger=plan.challenger,
+        checks=plan.checks,
     )
 
 
@@ -100,7 +103,7 @@ class _Arm:
         sizes = [scores.examples for s in summaries.values() if (scores := s.scores(self.split))]
         times = [summary.training_seconds for summary in summaries.values()]
         latencies = [summary.latency_ms or 0.0 for summary in summaries.values()]
-        readings = self.own.readings(len(seeds) // (plan.folds or 1), self.split) or ()
+        readings = self.own.readings(self.own.seeds, self.split) or ()
         balanced = self._estimate("balanced_accuracy", ())
         return ArmResult(
             name=arm.name,
@@ -127,6 +130,10 @@ class _Arm:
             rivals=[self._trial(trial, self.split) for trial in self._trials("rival")],
             curves=curves,
             profile=_profile(folders),
+            step_memory_mb=_mean(summary.step_memory_mb for summary in summaries.values()),
+            rung=arm.rung,
+            training_data=arm.training_data if arm.rung else None,
+            training_flops=arm.training_flops if arm.rung else None,
         )
 
     def _trials(self, job: str) -> list[Trial]:

@@ -66,6 +66,15 @@ class Ledger:
             Stamp(identity=identity(trial), build=self._build)
         )
 
+    def peek(self, trial: Trial) -> tuple[RunFolder, Summary] | None:
+        """An equal trial that has ended, where it lies."""
+        for source in self._known.get(identity(trial), ()):
+            with contextlib.suppress(InputError):
+                summary, _ = source.summary(), source.parts()
+                if isinstance(summary, Summary) and summary.status != "interrupted":
+                    return source, summary
+        return None
+
     def fetch(self, trial: Trial) -> bool:
         """Copy an equal trial into this one's folder, so that either study can be deleted."""
         sources, target = self._known.get(identity(trial), ()), self._study.trial(trial.name)

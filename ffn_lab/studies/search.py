@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 MAX_WIDENINGS = 3  # For each of the two settings, and twice as many while no trial learns.
@@ -27,6 +28,9 @@ class Search:
     missing: list[Point]
     best: Point | None = None  # Once nothing is missing.
     at_edge: bool = False
+    regret: float = (
+        0.0  # How much a rate beside the best might still gain, going by its neighbours.
+    )
 
 
 def most_trials(rates: Sequence[float], decays: Sequence[float]) -> int:
@@ -70,7 +74,22 @@ def search(
         ):
             refined.append((rate, best[1]))
         else:
-            return Search(points, [], best, at_edge=bool(edges))
+            return Search(points, [], best, bool(edges), regret=_peak(best, scores)[1])
+
+
+def predicted_rates(grid: Sequence[float], best: Mapping[int, float], size: int) -> list[float]:
+    """Where to start at `size`: the rate that smaller sizes' `best` predict, and its neighbours.
+
+    It follows their trend. So that noise cannot lead it far, the rate may not rise with the size,
+    nor fall faster than 1 / width does.
+    """
+    if not best or len(grid) < 2:
+        return list(grid)
+    sizes, rates = [math.log(own / size) for own in best], list(map(math.log, best.values()))
+    slope = statistics.linear_regression(sizes, rates).slope if len(best) > 1 else 0.0
+    rate = math.exp(rates[-1] - min(0.0, max(-0.5, slope)) * sizes[-1])
+    rate, ratio = float(f"{rate:.2g}"), (grid[-1] / grid[0]) ** (1 / (len(grid) - 1))
+    return [_tidy(rate / ratio, ratio), rate, _tidy(rate * ratio, ratio)]
 
 
 def _edges(
@@ -103,26 +122,31 @@ def _edges(
 
 def _between(best: Point, scores: dict[Point, Score], margin: float) -> float | None:
     """A learning rate beside the best, if its neighbours show more than the margin left to gain."""
-    line = [point for point in scores if point[1] == best[1]]
-    at = line.index(best)
-    if not 0 < at < len(line) - 1:
-        return None
-    low, peak, high = (scores[point].merit for point in line[at - 1 : at + 2])
-    if not (low and peak):
-        return None
-    left, right = math.log(best[0] / line[at - 1][0]), math.log(line[at + 1][0] / best[0])
-    rise = (peak[0] - low[0]) / left
-    if high is None:  # A cliff. The climb may go on for part of the way.
-        shift, gain = right / 2, rise * right / 2
-    else:  # The top of the parabola through the three, in the logarithm of the learning rate.
-        bend = (rise + (peak[0] - high[0]) / right) / (left + right)
-        shift = (rise - bend * left) / (2 * bend) if bend else 0.0
-        gain = bend * shift**2
+    shift, gain = _peak(best, scores)
     rate = float(f"{best[0] * math.exp(shift):.2g}")
     is_new = (
         gain > margin and abs(shift) > math.log(_FINEST_RATIO) and (rate, best[1]) not in scores
     )
     return rate if is_new else None
+
+
+def _peak(best: Point, scores: dict[Point, Score]) -> tuple[float, float]:
+    """How far from the best the peak seems to lie, in the rate's logarithm, and how much higher."""
+    line = [point for point in scores if point[1] == best[1]]
+    at = line.index(best)
+    if not 0 < at < len(line) - 1:
+        return 0.0, 0.0
+    low, peak, high = (scores[point].merit for point in line[at - 1 : at + 2])
+    if not (low and peak):
+        return 0.0, 0.0
+    left, right = math.log(best[0] / line[at - 1][0]), math.log(line[at + 1][0] / best[0])
+    rise = (peak[0] - low[0]) / left
+    if high is None:  # A cliff. The climb may go on for part of the way.
+        return right / 2, rise * right / 2
+    # The top of the parabola through the three.
+    bend = (rise + (peak[0] - high[0]) / right) / (left + right)
+    shift = (rise - bend * left) / (2 * bend) if bend else 0.0
+    return shift, bend * shift**2
 
 
 def _tidy(value: float, ratio: float) -> float:

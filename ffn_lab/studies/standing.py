@@ -22,9 +22,14 @@ class Standing:
     def __init__(self, plan: Plan, observed: Observations, split: SplitName | None = None) -> None:
         """The verdicts are on `split`. Only those on the plan's own split decide when to stop."""
         self.plan, self.observed, self._split = plan, observed, split or plan.split
-        self.arms = [ArmTrials(plan, arm, observed) for arm in plan.arms]
-        for arm in self.arms:
-            arm.readings(plan.least_seeds, plan.split)
+        self.arms: list[ArmTrials] = []
+        # In a ladder, each arm over its sizes, by its line and its series.
+        self.lines: dict[tuple[str, str], list[ArmTrials]] = {}
+        for arm in plan.arms:
+            line = self.lines.setdefault((arm.rung.line, arm.rung.series), []) if arm.rung else []
+            line.append(own := ArmTrials(plan, arm, observed, line))
+            self.arms.append(own)
+            own.readings(plan.least_seeds, plan.split)
         self.gaps = [self._judge(self.arms[i], self.arms[j]) for i, j in plan.contrasts]
 
     def pending(self) -> list[Trial]:

@@ -132,6 +132,17 @@ def paired(arm: tuple[Reading, ...], baseline: tuple[Reading, ...], are_folds: b
     return spread._replace(seeds=step**2 / 6 / len(arm)) if is_tie else spread
 
 
+def combined(weights: np.ndarray, arms: list[tuple[Reading, ...]], are_folds: bool) -> Spread:
+    """Of a weighted sum of several arms' scores, which is formed seed by seed."""
+    values = weights @ np.array([[reading.value for reading in arm] for arm in arms])
+    by_rows: dict[tuple[int, ...], np.ndarray] = {}  # As in `paired`.
+    for weight, arm in zip(weights, arms, strict=True):
+        if (own := _pulls(arm, are_folds)) is None:
+            return _spread(values, None, are_folds)
+        by_rows[own.shape] = by_rows.get(own.shape, 0) + weight * own
+    return _spread(values, np.hstack(list(by_rows.values())), are_folds)
+
+
 @functools.lru_cache(maxsize=1024)
 def collapsed(readings: Readings, rule: Rule) -> frozenset[int]:
     """The places of the seeds that diverged, or that fell far behind the arm's other seeds."""

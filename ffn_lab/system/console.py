@@ -26,6 +26,13 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def short(value: float) -> str:
+    for size, suffix in ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if size <= value < 1000 * size:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.3g}"
+
+
 def show_table(header: list[str], rows: list[list[str]], left: int = 1) -> None:
     """Print a table whose first `left` columns are text and whose others are numbers."""
     table = Table(box=None, pad_edge=False)

@@ -17,3 +17,4 @@ BUILT_IN = {
 REGISTERED: dict[str, dict[str, Any]] = {kind: {} for kind in BUILT_IN}
 SYNONYMS = {"before": "pre", "after": "post", "around": "sandwich", "layernorm": "layer"}
 SYNONYMS |= {"rmsnorm": "rms", "swish": "silu", "squared_relu": "relu2"}
+SYNONYMS |= {"µp": "mup", "μp": "mup"}  # The micro sign, and the Greek letter.

@@ -1,13 +1,26 @@
-"""Runs the files that `--plugin` names. Nothing else in the lab runs a user's code."""
+"""Runs the files that `--plugin` and `challenge` name. Nothing else runs a user's code."""
 
 import hashlib
+import linecache
+import re
 import sys
 import traceback
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ffn_lab.errors import InputError, first_line
+from ffn_lab.system.names import REGISTERED
+
+_ADDED: dict[str, list[tuple[str, str]]] = {}  # For each loaded file, its parts' kinds and names.
+Line = tuple[str, int | None]  # A file, and a line's number in it.
+
+
+class Part(NamedTuple):
+    kind: str
+    name: str
+    file: str
 
 
 def fingerprints(paths: Sequence[str | Path]) -> dict[str, str]:
@@ -46,6 +59,7 @@ def load(paths: Sequence[str | Path]) -> None:
         name = module_name(hashlib.sha256(source).hexdigest())
         module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(path)
+        before = _parts()
         try:
             exec(compile(source, path, "exec"), module.__dict__)
         except Exception as error:
@@ -55,6 +69,36 @@ def load(paths: Sequence[str | Path]) -> None:
                 f"The plug-in {path}{''.join(lines[-1:])} failed with {type(error).__name__}: "
                 f"{first_line(error)}."
             ) from error
+        _ADDED[str(path)] = [key for key, part in _parts().items() if part is not before.get(key)]
+
+
+def registered(paths: Sequence[str | Path]) -> list[Part]:
+    """What these files added when they were loaded."""
+    return [Part(*key, str(path)) for path in paths for key in _ADDED[str(path)]]
+
+
+def innermost(lines: Iterable[Line]) -> Line | None:
+    """The last of a stack's lines that is in a plug-in."""
+    return next((line for line in reversed([*lines]) if line[0] in _ADDED), None)
+
+
+def line_of(error: BaseException) -> Line | None:
+    """The line of a plug-in that led to an error. XLA has the stack in its message instead."""
+    lines: list[Line] = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
+    lines += [(file, int(n)) for file, n in re.findall(r'File "(.+?)", line (\d+)', str(error))]
+    cause = error.__cause__ or error.__context__
+    return innermost(lines) or (line_of(cause) if cause else None)
+
+
+def pointing_at(line: Line | None) -> str:
+    """To end a message with."""
+    if line is None:
+        return ""
+    return f"\n  {line[0]}, line {line[1]}: {linecache.getline(line[0], line[1] or 0).strip()}"
+
+
+def _parts() -> dict[tuple[str, str], object]:
+    return {(kind, name): part for kind, own in REGISTERED.items() for name, part in own.items()}
 
 
 def _source(path: str | Path) -> bytes:

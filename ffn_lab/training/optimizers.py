@@ -25,6 +25,9 @@ def learning_rate(config: TrainConfig, step: int, steps: int) -> float:
     warmup = round(config.warmup * steps)
     if step < warmup:
         return config.learning_rate * (step + 1) / warmup
+    if config.schedule == "wsd":  # Warm-up, stable, decay (Hu et al. 2024).
+        cooldown = min(config.cooldown * steps, steps - warmup)
+        return config.learning_rate * min(1.0, (steps - step) / cooldown)
     done = (step - warmup) / (steps - warmup)
     factor = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
     return config.learning_rate * factor[config.schedule]
@@ -51,7 +54,9 @@ def update(
 ) -> tuple[tf.Tensor, Slots]:
     """The new weights and slots after update number `count`, counted from 1."""
     if info.is_matrix:
-        weights -= weights * decay * rate
+        weights -= weights * decay * rate  # Before µP's multiplier, which must not change it.
+    if (multiplier := info.rate_multiplier(rule(config.optimizer, info))) != 1:
+        rate *= multiplier
     match rule(config.optimizer, info):
         case "adamw":
             beta1, beta2 = config.adam_beta1, config.adam_beta2

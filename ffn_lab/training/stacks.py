@@ -24,7 +24,8 @@ class Stacks:
     def __init__(self, infos: Sequence[ParamInfo]) -> None:
         members: dict[object, list[int]] = {}
         for place, info in enumerate(infos):
-            members.setdefault((info.role, info.shape, info.matrix), []).append(place)
+            kind = info.role, info.shape, info.matrix, info.base_matrix
+            members.setdefault(kind, []).append(place)
         self.stacks = [Stack(infos[places[0]], tuple(places)) for places in members.values()]
 
     def pack(self, weights: Sequence[Any]) -> list[Any]:

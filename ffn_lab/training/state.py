@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ffn_lab.models import params
+from ffn_lab.models.params import ParamInfo
 from ffn_lab.training import optimizers
 from ffn_lab.training.cluster import Cluster
 from ffn_lab.training.stacks import Stacks
@@ -31,8 +31,10 @@ class State:
     without ever being synchronised.
     """
 
-    def __init__(self, core: keras.Model, optimizer: str, cluster: Cluster) -> None:
-        self.stacks = Stacks(params.of(core))
+    def __init__(
+        self, core: keras.Model, infos: Sequence[ParamInfo], optimizer: str, cluster: Cluster
+    ) -> None:
+        self.stacks = Stacks(infos)
         self._cluster = cluster
         self._slot_counts = [
             optimizers.slot_count(optimizer, stack.info) for stack in self.stacks.stacks

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.xla.service import hlo_pb2
 
 from ffn_lab.config import Config
 from ffn_lab.data.rows import Split
-from ffn_lab.models import builder
+from ffn_lab.models import builder, params
 from ffn_lab.records.run import Scores
 from ffn_lab.records.spec import DataSpec
 from ffn_lab.training import batches, scores
@@ -38,10 +39,12 @@ class Trainer:
         self._batch_size = config.train.batch_size
         self._lanes = batches.lanes(config, cluster)
         core = builder.build_core(config.model, spec, precision=config.train.precision)
-        self.state = State(core, config.train.optimizer, cluster)
+        infos = params.of(core, builder.build_base(config.model, spec))
+        self.state = State(core, infos, config.train.optimizer, cluster)
         self._step = Step(core, self.state.stacks, config, spec)
         self._traced: Callable[..., tf.Tensor] | None = None
         self._score = tf.function(self._score_on_replicas, autograph=False)
+        self._step_bytes: int | None = None
 
     def train(self, batch: Batch, rates: np.ndarray, decay: float, signal: int = 0) -> StepLog:
         """Take one step for each rate."""
@@ -51,6 +54,25 @@ class Trainer:
             signature = [Batch(*specs), tf.TensorSpec([None]), tf.TensorSpec([]), tf.TensorSpec([])]
             self._traced = tf.function(self._steps, input_signature=signature, autograph=False)
         return StepLog(*self._traced(batch, rates, np.float32(decay), np.float32(signal)).numpy().T)
+
+    def step_memory_mb(self, batch: Batch) -> float | None:
+        """What XLA reserves for one micro-batch's forward and backward pass. It compiles again.
+
+        The allocator's own peak will not do, since it hands out blocks up to twice too large.
+        """
+        if self._step_bytes is None:
+            values = tf.nest.map_structure(lambda own: own.read_value(), self.state.variables)
+            part = Batch(*(tf.convert_to_tensor(array[0, 0, 0]) for array in batch))
+            compiled = self._step.backward.experimental_get_compiler_ir(
+                values.weights, values.buffers, values.counters, part, []
+            )
+            program = hlo_pb2.HloProto.FromString(compiled("optimized_hlo_proto_serialized"))
+            self._step_bytes = sum(
+                own.size
+                for own in program.buffer_assignment.buffer_allocations
+                if not (own.is_entry_computation_parameter or own.is_constant)
+            )
+        return self._step_bytes / 1e6 or None
 
     def evaluate(self, split: Split) -> Scores:
         return scores.from_rows(self.score_rows(split), split, self._spec)

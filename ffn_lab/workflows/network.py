@@ -24,7 +24,7 @@ from ffn_lab.records.folders import RunFolder
 from ffn_lab.records.run import Scores, Size, SplitName, Summary
 from ffn_lab.records.study import Timing
 from ffn_lab.system.console import say
-from ffn_lab.training import checkpoints, estimate, scores, signals, state
+from ffn_lab.training import batches, checkpoints, estimate, scores, signals, state
 from ffn_lab.training.loop import Loop
 from ffn_lab.training.monitor import Monitor
 from ffn_lab.workflows import checks, init_from
@@ -209,6 +209,14 @@ def _choose(loop: Loop) -> np.ndarray:
     return rows
 
 
+def _step_memory(loop: Loop) -> float | None:
+    config, trainer = loop.config, loop.trainer
+    if not (config.probes.enabled and config.probes.memory):
+        return None
+    batch, _ = next(batches.training_batches(loop.data.train, config, trainer.cluster, [range(1)]))
+    return trainer.step_memory_mb(batch)
+
+
 def _conclude(
     loop: Loop,
     status: Literal["finished", "interrupted", "diverged"],
@@ -235,6 +243,7 @@ def _conclude(
         examples_per_second=loop.examples_per_second,
         probe_seconds=loop.monitor.seconds if loop.monitor else 0.0,
         memory_mb=psutil.Process().memory_info().rss / 1e6,
+        step_memory_mb=_step_memory(loop) if status == "finished" else None,
         train=train,
         validation=loop.position.best,
         test=test,

@@ -9,6 +9,7 @@ from ffn_lab.data.text import tokenizers
 from ffn_lab.errors import InputError, LabError, first_line
 from ffn_lab.models import builder
 from ffn_lab.records.folders import RunFolder
+from ffn_lab.system import plugins
 from ffn_lab.training import batches
 from ffn_lab.training.cluster import Cluster
 from ffn_lab.training.trainer import Trainer
@@ -18,6 +19,7 @@ _NOT_COMPILED = (
     *("seed", "probes.", "train.learning_rate", "train.weight_decay", "train.warmup"),
     *("train.schedule", "train.epochs", "train.steps", "train.min_steps", "train.log_every"),
     *(
+        "train.cooldown",
         "train.evaluate_every",
         "train.evaluation",
         "train.select_by",
@@ -94,6 +96,6 @@ def compile_trainer(config: Config, data: Dataset, cluster: Cluster) -> Trainer:
             raise
         raise InputError(
             f"The {builder.plugins_named(config.model)} fails in a compiled training step: "
-            f"{first_line(error)}."
+            f"{first_line(error)}.{plugins.pointing_at(plugins.line_of(error))}"
         ) from error
     return trainer

@@ -20,6 +20,7 @@ from ffn_lab.records.study import Machine, Plan, Proposal, Trial
 from ffn_lab.studies.definition import Study
 from ffn_lab.studies.executors import worker
 from ffn_lab.studies.executors.worker import Launch
+from ffn_lab.system.plugins import Part
 
 # TensorFlow never frees a compiled step, so a process is replaced after this many arms or folds.
 _ARMS_A_PROCESS = 8
@@ -37,6 +38,10 @@ class LocalExecutor:
     @property
     def jobs(self) -> int:
         return len(self._workers)
+
+    def registered(self) -> list[Part]:
+        """What the plug-ins add."""
+        return self._workers[0].call(worker.registered, self._launch).result()
 
     def propose(self, study: Study, command: list[str], jobs: int | None) -> Proposal:
         proposal = (

@@ -41,6 +41,11 @@ def begin(study: int) -> None:
     threading.Thread(target=_end_with, args=(study,), daemon=True).start()
 
 
+def registered(launch: Launch) -> list[plugins.Part]:
+    with _working(launch):
+        return plugins.registered(launch.plugins)
+
+
 def survey(launch: Launch, plan: Plan, jobs: int | None) -> Machine:
     """For a plan that was made earlier. Its data must be unchanged."""
     with _working(launch):

@@ -1,0 +1,123 @@
+"""The coordinate check: under µP, a few steps move the activations as far at any width."""
+
+import numpy as np
+
+from ffn_lab.config import Config, given, precedence, settings
+from ffn_lab.config.settings import Settings
+from ffn_lab.data import sources
+from ffn_lab.demos.options import Options, Shown
+from ffn_lab.errors import InputError
+from ffn_lab.models import builder, whole
+from ffn_lab.probes.taps import Anatomy
+from ffn_lab.report import figures
+from ffn_lab.system.console import say, show_table
+from ffn_lab.training import batches, cluster, state
+from ffn_lab.workflows import train
+from ffn_lab.workflows.session import Session
+
+FACTORS = (1, 2, 4, 8)
+FLAT = 0.25  # The largest exponent of the width that counts as flat.
+RECIPE: Settings = {
+    "model.base_width": 64,
+    "model.zero_head": False,  # Otherwise the first step would move nothing else.
+    "train.steps": 4,
+    "train.learning_rate": 0.001,
+    "train.warmup": 0,
+    "train.schedule": "constant",
+    "runtime.replicas": 1,
+}
+_SMALL_LLAMA: Settings = {"model.name": "llama", "model.depth": 2, "model.context": 16}
+_PARAMETRIZATIONS = {"standard": "standard", "mup": "µP"}
+
+Changes = dict[str, list[float]]  # For each activation, how far it moved at each width.
+
+
+def run(options: Options) -> Shown:
+    chosen = given.gather(None, None, options.settings)
+    if varied := chosen.keys() & {"model.width", "model.parametrization"}:
+        raise InputError(f"The check varies {min(varied)}. It starts at model.base_width.")
+    if not chosen.keys() & {"model.name", "data.dataset"}:
+        chosen = _SMALL_LLAMA | {"data.dataset": str(sources.python_reference())} | chosen
+    base = precedence.resolve(precedence.layered(RECIPE, chosen, {"seed": options.seed}))
+    if not base.model.widths:
+        raise InputError(f"The model {base.model.name} has no width to vary.")
+    optimizers = [base.train.optimizer] if "train.optimizer" in chosen else ["adamw", "muon"]
+    configs = {
+        (optimizer, kind): settings.replace(
+            base, {"train.optimizer": optimizer, "model.parametrization": kind}
+        )
+        for optimizer in optimizers
+        for kind in _PARAMETRIZATIONS
+    }
+    widths = [base.model.base_width * factor for factor in FACTORS]
+    say(f"Taking {base.train.steps} steps at the widths {', '.join(map(str, widths))}...")
+    session = Session(cluster.start(base.runtime))
+    found = {
+        f"{optimizer}, {_PARAMETRIZATIONS[kind]}": changes(session, config, widths)
+        for (optimizer, kind), config in configs.items()
+    }
+    slopes = {case: exponents(own, widths) for case, own in found.items()}
+    say("Each activation's change grows as this power of the width. Under µP it should be near 0.")
+    names = list(next(iter(slopes.values())))
+    rows = [[name, *(f"{own[name]:+z.2f}" for own in slopes.values())] for name in names]
+    is_flat = {case: max(map(abs, own.values())) <= FLAT for case, own in slopes.items()}
+    show_table(
+        ["", *slopes], [*rows, ["flat", *("yes" if own else "no" for own in is_flat.values())]]
+    )
+    record = {"widths": widths, "changes": found, "exponents": slopes, "is_flat": is_flat}
+    return Shown(record, {"coordinates": _draw(found, widths)})
+
+
+def changes(session: Session, config: Config, widths: list[int]) -> Changes:
+    """The RMS of what the lab's own training step changes in the stem, each branch and the head."""
+    found: Changes = {}
+    for width in widths:
+        run = train.prepare(
+            session, config.model_copy(update={"model": config.model.at_width(width)})
+        )
+        own, data = run.config, run.data
+        core, trainer = (
+            builder.build_core(own.model, data.spec, seed=own.seed),
+            session.trainer(own, data),
+        )
+        x = np.asarray(
+            whole.preprocessor(own, data.spec)(data.train.take(np.arange(min(64, len(data.train)))))
+        )
+        before = _activations(Anatomy(core), x)
+        trainer.state.reset(core)
+        feed = batches.training_batches(
+            data.train, own, session.cluster, [range(own.train.steps or 0)]
+        )
+        trainer.train(*next(feed), own.train.weight_decay)
+        state.load_weights(core, trainer.state.weights())
+        for name, after in _activations(Anatomy(core), x).items():
+            found.setdefault(name, []).append(float(np.sqrt(np.mean((after - before[name]) ** 2))))
+    return {name: own for name, own in found.items() if all(own)}  # A stem may have no weights.
+
+
+def exponents(found: Changes, widths: list[int]) -> dict[str, float]:
+    return {n: float(np.polyfit(np.log(widths), np.log(own), 1)[0]) for n, own in found.items()}
+
+
+def _activations(anatomy: Anatomy, x: np.ndarray) -> dict[str, np.ndarray]:
+    stream = anatomy.stem(x)
+    found = {"stem": stream}
+    for tap in anatomy.taps(stream):
+        name = f"{tap.block.kind.replace('_', ' ')} {tap.block.number}"
+        found[name], stream = tap.output if tap.added is None else tap.added, tap.output
+    return {n: np.asarray(own) for n, own in (found | {"logits": anatomy.head(stream)}).items()}
+
+
+@figures.style()
+def _draw(found: dict[str, Changes], widths: list[int]) -> bytes:
+    figure, panels = figures.panels(1, len(found), 2.5 * len(found) + 0.5, 3.3, sharey=True)
+    for axes, (case, own) in zip(panels, found.items(), strict=True):
+        for index, values in enumerate(own.values()):
+            axes.plot(widths, values, **figures.line(index), markersize=3)
+        axes.set(title=case, xlabel="width", yscale="log")
+        figures.log_axis(axes.xaxis)
+        axes.set_xticks(widths)
+    figures.log_axis(panels[0].yaxis)
+    panels[0].set_ylabel("change in the activations (RMS)")
+    figures.legend(figure, list(own))
+    return figures.png(figure)

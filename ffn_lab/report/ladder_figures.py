@@ -1,0 +1,75 @@
+"""A ladder's picture: the score against training compute, and each gap against size."""
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ffn_lab.records.results import ArmResult, Results
+from ffn_lab.records.study import UNITS
+from ffn_lab.report import figures, study_text
+from ffn_lab.report.figures import numbers
+
+_DODGE = 1.045  # The factor between the places of neighbouring intervals at one size.
+
+
+@figures.style()
+def scaling(results: Results) -> Figure:
+    lines: dict[tuple[str, str], list[ArmResult]] = {}
+    for arm in results.arms:
+        if arm.rung:
+            lines.setdefault((arm.rung.line, arm.rung.series), []).append(arm)
+    names = [", ".join(filter(None, key)) for key in lines]
+    height = 3.7 + 0.2 * (len(names) // figures.legend_columns(names))
+    figure, (left, right) = figures.panels(1, 2, 9, height)
+    _scores(left, results, list(lines.values()))
+    _gaps(right, results, lines)
+    figures.legend(figure, names)
+    return figure
+
+
+def _scores(axes: Axes, results: Results, lines: list[list[ArmResult]]) -> None:
+    has_flops = all(arm.training_flops for arm in results.arms if arm.params)
+    scale = 100 if results.metric == "accuracy" else 1
+    for index, arms in enumerate(lines):
+        x = numbers([arm.training_flops if has_flops else arm.params for arm in arms])
+        axes.plot(x, scale * numbers([a.mean for a in arms]), **figures.line(index), markersize=4)
+        for place, arm in zip(x, arms, strict=True):
+            seeds = scale * numbers(arm.values)
+            axes.plot([place] * len(seeds), seeds, "_", color=figures.colour(index), alpha=0.5)
+    sizes = [
+        size for arm in results.arms if (size := arm.training_flops if has_flops else arm.params)
+    ]
+    axes.set_xlim(min(sizes) / 1.4, max(sizes) * 1.4)
+    figures.log_axis(axes.xaxis)
+    axes.set_xlabel("training FLOPs" if has_flops else "parameters")
+    axes.set_title(study_text.measure(results) + " (%)" * (scale > 1))
+
+
+def _gaps(axes: Axes, results: Results, lines: dict[tuple[str, str], list[ArmResult]]) -> None:
+    rivals, scale = results.rivals or [], 100 if results.metric == "accuracy" else 1
+    rungs = [arm.rung for arm in next(iter(lines.values())) if arm.rung]
+    amounts = numbers([rung.amount for rung in rungs])
+    axes.axhspan(-scale * results.margin, scale * results.margin, color="#e3ecf7")
+    axes.axhline(0, color=figures.INK, linewidth=0.8)
+    # A line has the colour of the arm that the comparisons do not share.
+    challengers, baselines = {r.challenger for r in rivals}, {r.name for r in rivals}
+    for number, rival in enumerate(rivals):
+        shown = rival.name if len(challengers) == 1 else rival.challenger
+        style = figures.line(list(lines).index((shown, rival.series)))
+        x = amounts * _DODGE ** (number - (len(rivals) - 1) / 2)
+        axes.plot(x, scale * numbers([gap.mean for gap in rival.sizes]), **style, markersize=4)
+        for place, gap in zip(x, rival.sizes, strict=True):
+            if gap.interval:
+                axes.plot(
+                    [place] * 2, scale * numbers(gap.interval), color=style["color"], linewidth=1
+                )
+        if len(challengers) > 1 and len(baselines) > 1 and rival.sizes[-1].mean is not None:
+            end = x[-1], scale * rival.sizes[-1].mean
+            axes.annotate(f" − {rival.name}", end, color=style["color"], size=7, va="center")
+    axes.set_xlim(amounts[0] / 1.4, amounts[-1] * 1.4)
+    figures.log_axis(axes.xaxis)
+    axes.set_xticks(amounts, [rung.size for rung in rungs])
+    ours = min(challengers) if len(challengers) == 1 else "each arm"
+    theirs = min(baselines) if len(baselines) == 1 else "each rival"
+    good = "above" if results.metric == "accuracy" else "below"
+    axes.set_title(f"{ours} − {theirs} ({study_text.unit(results)}); {good} 0 is better")
+    axes.set_xlabel(UNITS[rungs[0].kind])

@@ -1,0 +1,216 @@
+"""A ladder's results in words and in rows of text."""
+
+import math
+from collections.abc import Iterator
+
+from ffn_lab.errors import either
+from ffn_lab.records.results import ArmResult, Results, Rival
+from ffn_lab.records.study import UNITS
+from ffn_lab.report import study_text
+from ffn_lab.report.study_text import Table
+from ffn_lab.system.console import short
+
+TRENDS = {name: f"the gap {name}" for name in ("grows", "holds", "shrinks")}
+TRENDS["unknown"] = "these sizes cannot tell"
+_WITHHELD = {
+    "one size": "none: it needs two sizes",
+    "no scores": "none: it needs two finished seeds at every size",
+    "no FLOPs": "none: the FLOPs are unknown",
+    "no gain": "none: the larger sizes are not clearly better",
+    "too far": "none: it lies far outside the measured range",
+}
+_GOOD_MARGINS = 2  # A learning rate is good if it is within so many margins of the best.
+_MOST_CLAUSES = 3
+_UNDECIDED = "is not clearly different from {}"
+
+
+def at_largest(results: Results) -> Results:
+    """The study at its last size alone, with the arms under their own names."""
+    arms = [arm for arm in results.arms if _label(arm) == _label(results.arms[-1])]
+    renamed = [arm.model_copy(update={"name": _line(arm)}) for arm in arms]
+    return results.model_copy(update={"arms": renamed})
+
+
+def label(rival: Rival) -> str:
+    return ", ".join(filter(None, [f"{rival.challenger} against {rival.name}", rival.series]))
+
+
+def answer(results: Results) -> str:
+    """The finding in one sentence."""
+    rivals = results.rivals or []
+    if all(gap.verdict == "none" for rival in rivals for gap in rival.sizes):
+        return study_text.answer(results)
+    rivals = [rival for rival in rivals if rival.series == rivals[-1].series]
+    sizes, rung = [gap.size for gap in rivals[0].sizes], results.arms[0].rung
+    span = f"from {sizes[0]} to {sizes[-1]}" if sizes[1:] else f"at {sizes[0]}"
+    opening = f"On {results.dataset}, {span} {UNITS[rung.kind] if rung else ''},"
+    findings: dict[str, dict[str, list[str]]] = {}  # Rivals with one finding share a clause.
+    for rival in rivals[:_MOST_CLAUSES]:
+        findings.setdefault(rival.challenger, {}).setdefault(_finding(rival), []).append(rival.name)
+    clauses = [
+        f"{name} " + ", and ".join(_filled(form, who) for form, who in own.items())
+        for name, own in findings.items()
+    ]
+    if others := len(rivals[_MOST_CLAUSES:]):
+        clauses.append(f"the table has {others} more comparison{'s' * (others > 1)}")
+    return f"{opening} {'; '.join(clauses)}."
+
+
+def _filled(finding: str, names: list[str]) -> str:
+    return finding.format(either(names, "or" if finding == _UNDECIDED else "and"))
+
+
+def _finding(rival: Rival) -> str:
+    """With {} for the rival's name."""
+    forms = {"better": "beats {}", "worse": "loses to {}", "equivalent": "is equivalent to {}"}
+    where = {verdict: [g.size for g in rival.sizes if g.verdict == verdict] for verdict in forms}
+    if not (where := {verdict: sizes for verdict, sizes in where.items() if sizes}):
+        return _UNDECIDED
+    if len(rival.sizes) in map(len, where.values()):
+        return forms[next(iter(where))] + " at every size" * (len(rival.sizes) > 1)
+    clauses = [f"{forms[verdict]} at {either(sizes, 'and')}" for verdict, sizes in where.items()]
+    return " but ".join([clauses[0], *(clause.format("it") for clause in clauses[1:])]) + (
+        " only" * (len(clauses) == 1)
+    )
+
+
+def verdicts_table(results: Results) -> Table:
+    gaps = [(rival, gap) for rival in results.rivals or () for gap in rival.sizes]
+    header, rows = study_text.differences_table(
+        results.model_copy(update={"differences": [gap for _, gap in gaps]})
+    )
+    return ["comparison", "size", *header[2:]], [
+        [label(rival), gap.size, *row[2:]] for (rival, gap), row in zip(gaps, rows, strict=True)
+    ]
+
+
+def multipliers_table(results: Results) -> Table:
+    header = ["comparison", "compute multiplier", "change in the gap", "as the size grows"]
+    rows = []
+    for rival in results.rivals or ():
+        times, change = _WITHHELD[rival.withheld or "no scores"], "n/a"
+        if own := rival.compute_multiplier:
+            times = "{:.2f}× ({:.2f} to {:.2f})".format(own.value, *own.interval)
+        if own := rival.gap_change:
+            numbers = (study_text.change(results, n) for n in (own.value, *own.interval))
+            change = "{} ({} to {})".format(*numbers)
+        rows.append([label(rival), times, change, TRENDS[rival.trend]])
+    return header, rows
+
+
+def costs_table(results: Results) -> Table:
+    """Each arm's training time and memory, also as a multiple of those of the first at its size."""
+
+    def cell(arm: ArmResult, key: str) -> str:
+        first = next(own for own in results.arms if _label(own) == _label(arm))
+        value, base = getattr(arm, key), getattr(first, key)
+        ratio = f" ({value / base:.2f}×)" if value and base and arm is not first else ""
+        return "n/a" if value is None else f"{value:.1f}{ratio}"
+
+    keys = {"training_seconds": "training (s)", "latency_ms": "latency (ms)"}
+    keys["step_memory_mb"] = "memory of a step (MB)"
+    rows = [
+        [
+            arm.name,
+            short(arm.training_data or 0),
+            short(arm.training_flops) if arm.training_flops else "unknown",
+            *(cell(arm, key) for key in keys),
+        ]
+        for arm in results.arms
+    ]
+    return ["arm", _data_unit(results), "training FLOPs", *keys.values()], rows
+
+
+def rates_table(results: Results) -> Table:
+    within = study_text.change(results, _GOOD_MARGINS * results.margin, "")
+    header = ["arm", "chosen", f"within {within} {study_text.unit(results)} of it", "width"]
+    rows = []
+    for arm in results.arms:
+        if ends := good_rates(results, arm):
+            (low, is_low_open), (high, is_high_open) = ends
+            span = f"{low:.2g}{' or less' * is_low_open} to {high:.2g}{' or more' * is_high_open}"
+            width = f"{'at least ' * (is_low_open or is_high_open)}{high / low:.1f}×"
+            rows.append([arm.name, f"{arm.learning_rate:g}", span, width])
+    return header, rows
+
+
+def good_rates(results: Results, arm: ArmResult) -> list[tuple[float, bool]]:
+    """The two ends of the range, each with whether the search ended before the range did."""
+    line = {t.learning_rate: t.value for t in arm.search if t.weight_decay == arm.weight_decay}
+    if not arm.learning_rate or (best := line.get(arm.learning_rate)) is None:
+        return []
+    tolerance = _GOOD_MARGINS * results.margin
+
+    def end(outward: list[float], rate: float) -> tuple[float, bool]:
+        cost = 0.0
+        for further in outward:
+            if (value := line[further]) is None:
+                return rate, False
+            if (higher := abs(value - best)) > tolerance:
+                # The cost grows about as the square of the distance, in the rate's logarithm.
+                share = (tolerance**0.5 - cost**0.5) / (higher**0.5 - cost**0.5)
+                return rate * math.pow(further / rate, share), False
+            rate, cost = further, higher
+        return rate, True
+
+    below = sorted((rate for rate in line if rate < arm.learning_rate), reverse=True)
+    above = sorted(rate for rate in line if rate > arm.learning_rate)
+    return [end(side, arm.learning_rate) for side in (below, above)]
+
+
+def laws_table(results: Results) -> Table:
+    keys = {"E": "E", "A": "A", "B": "B", "alpha": "α", "beta": "β"}
+    rows = [
+        [
+            own.name,
+            *("{:.3g} ({:.3g} to {:.3g})".format(getattr(law, k), *law.intervals[k]) for k in keys),
+        ]
+        for own in results.laws or ()
+        if (law := own.law)
+    ]
+    return ["arm", *keys.values()], rows
+
+
+def laws_withheld(results: Results) -> Iterator[str]:
+    refused: dict[str, list[str]] = {}
+    for own in results.laws or ():
+        if own.refusal:
+            refused.setdefault(own.refusal, []).append(own.name)
+    for refusal, names in refused.items():
+        yield f"No law is fitted for {either(names)}. {refusal}"
+
+
+def not_tested(results: Results) -> list[str]:
+    shared = results.shared_settings
+    params = max(arm.params or 0 for arm in results.arms)
+    data = max(arm.training_data or 0 for arm in results.arms)
+    shape = {"model.depth": "a depth of {}"}
+    shape |= {"model.context": "a context of {} tokens"} if _data_unit(results) == "tokens" else {}
+    fixed = [form.format(shared[key]) for key, form in shape.items() if key in shared]
+    recipe = {
+        "train.optimizer": "{}",
+        "train.weight_decay": "a weight decay of {}",
+        "train.batch_size": "batches of {}",
+        "train.precision": "{}",
+    }
+    used = [form.format(shared[key]) for key, form in recipe.items() if key in shared]
+    return [
+        f"Models of more than {params:,} parameters, or training on more than {data:,} "
+        f"{_data_unit(results)}.",
+        f"Other data than {results.dataset}, and any downstream task.",
+        *[f"Other shapes. Every model has {either(fixed or [''], 'and')}."] * bool(fixed),
+        *[f"Other recipes. Every model trains with {either(used or [''], 'and')}."] * bool(used),
+        "Speed with hand-written kernels, or on other hardware.",
+    ]
+
+
+def _data_unit(results: Results) -> str:
+    return "tokens" if results.shared_settings.get("model.stem") == "tokens" else "examples"
+
+
+def _label(arm: ArmResult) -> str:
+    return arm.rung.label if arm.rung else ""
+
+
+def _line(arm: ArmResult) -> str:
+    return arm.rung.line if arm.rung else arm.name

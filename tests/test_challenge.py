@@ -1,0 +1,192 @@
+"""`challenge` and `scale`, from a user's file to the page."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from ffn_lab import api, cli
+from ffn_lab.config import precedence
+from ffn_lab.data import sources
+from ffn_lab.errors import InputError, InterruptError
+from ffn_lab.records.spec import DataSpec
+from ffn_lab.studies import commands
+from ffn_lab.system import plugins
+from ffn_lab.workflows import block_checks
+from tests.support import ROOT, InThisProcess, verses
+
+BLOCK = """
+import keras, numpy as np, tensorflow as tf, ffn_lab.layers
+from keras import ops
+
+@ffn_lab.layers.register_block("mine")
+class Mine(keras.layers.Layer):
+    def __init__(self, hidden, **kwargs):
+        super().__init__(**kwargs)
+        self.hidden = hidden
+
+    def build(self, shape):
+        self.up = keras.layers.Dense(self.hidden)
+        self.down = keras.layers.Dense(shape[-1])
+        {build}
+
+    def call(self, x):
+        h = self.up(x)
+        {call}
+        return self.down(h)
+"""
+ACTIVATION = """
+import keras, ffn_lab.layers
+
+@ffn_lab.layers.register_activation("cube")
+def cube(x):
+    return x * keras.ops.relu(x) ** 2
+"""
+SOUND = BLOCK.format(build="", call="h = ops.tanh(h)")
+TEXT = DataSpec(name="text", input_shape=(8,), classes=tuple("abc"), tokens="characters")
+SMALL = {"data.dataset": "digits", "model.depth": 1, "train.learning_rate": 0.01}
+
+
+@pytest.fixture(autouse=True)
+def ran(monkeypatch):
+    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    monkeypatch.setattr(InThisProcess, "started", [])
+    return InThisProcess.started
+
+
+def file(folder, text, name="mine.py"):
+    (folder / name).write_text(text)
+    return folder / name
+
+
+def check(path, **changes):
+    plugins.load([path])
+    chosen = {"model.name": "llama", "model.context": 8, "model.block": "mine"} | changes
+    return block_checks.run(precedence.resolve(chosen).model, TEXT)
+
+
+@pytest.mark.parametrize("block", ["mine", "moe"])
+def test_a_sound_block_passes_every_check(tmp_path, block):
+    assert len(check(file(tmp_path, SOUND), **{"model.block": block})) == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "build", "call"),
+    [
+        ("shape", "", "h = h @ ops.ones((3, 3))"),
+        ("causality", "", "h = h - ops.mean(h, 1, keepdims=True)"),
+        ("finite gradients", "", "h = ops.log(h)"),
+        ("finite gradients", "", "h = ops.where(h > 0, h**0.5, 0)"),
+        ("every weight reached", "self.unused = self.add_weight((2,), 'ones')", ""),
+        ("shape: Using a symbolic", "", "h = h if tf.reduce_sum(h * h) > 0 else -h"),
+        ("XLA", "", "h = h * tf.strings.to_number(tf.strings.as_string(0 * h + 1))"),
+        ("bfloat16", "", "h = tf.multiply(h, tf.ones((), tf.float32))"),
+    ],
+)
+def test_a_failed_check_names_the_users_line(tmp_path, name, build, call):
+    path = file(tmp_path, BLOCK.format(build=build, call=call))
+    with pytest.raises(InputError, match=f"block mine fails the check of {name}") as refusal:
+        check(path)
+    assert str(refusal.value).endswith(f"{path}, line {14 if build else 18}: {build or call}")
+
+
+def test_a_wrong_output_shape_and_state_that_is_not_saved_are_caught(tmp_path):
+    with pytest.raises(InputError, match=r"(?s)check of shape.*line 19: return self.down"):
+        check(file(tmp_path, SOUND.replace("Dense(shape[-1])", "Dense(5)")))
+    unsaved = BLOCK.format(
+        build="self.gain = np.random.default_rng().random()", call="h *= self.gain"
+    )
+    with pytest.raises(InputError, match=r"(?s)check of saving.*line 7: def __init__"):
+        check(file(tmp_path, unsaved))
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "cause"),
+    [
+        ("import keras", {}, "registers no block and no activation"),
+        (SOUND + ACTIVATION, {}, "--set model.block=mine or --set model.activation=cube"),
+        (SOUND, {"settings": {"model.block": "other"}}, "registers no block other"),
+        (SOUND, {"quick": True, "sizes": "9k"}, "Give one"),
+        (SOUND, {"model": "mlp"}, "no feedforward block"),
+        (SOUND, {"settings": SMALL, "sizes": "10"}, "params:10 cannot be met"),
+        (SOUND, {"settings": SMALL, "sizes": "9000,9001"}, "further apart"),
+    ],
+)
+def test_what_cannot_be_challenged_is_refused_before_anything_is_written(
+    tmp_path, text, options, cause
+):
+    with pytest.raises(InputError, match=cause):
+        api.challenge(file(tmp_path, text), **options, workdir=tmp_path / "out", offline=True)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("challenge", "needs a block"),
+        ("challenge swigly", "Did you mean swiglu?"),
+        ("challenge absent.py", "Cannot read"),
+        ("scale gating", "needs sizes"),
+        ("scale gating --sizes=9k --data_per_param=2 --steps=5", "Leave out --steps"),
+    ],
+)
+def test_bad_commands_are_refused(words, cause, capsys):
+    assert cli.main(words.split()) == 2 and cause in capsys.readouterr().err
+
+
+def test_the_default_ladder_matches_its_arms_and_spans_16_times_the_compute(capsys):
+    plan = api.challenge("swiglu", dry_run=True, offline=True)
+    printed = capsys.readouterr()
+    assert "default text" in printed.out and "NOT Tiny Shakespeare" in printed.err
+    assert [arm["rung"]["line"] for arm in plan["arms"]] == ["gelu", "swiglu", "relu2"] * 3
+    compute = []
+    for at in (0, 3, 6):
+        first, *others = plan["arms"][at : at + 3]
+        steps = first["config"]["train"]["steps"]
+        assert steps * 16 * 32 == pytest.approx(10 * first["params"], rel=0.01)
+        for arm in others:
+            assert arm["params"] == pytest.approx(first["params"], rel=0.02)
+            assert arm["config"]["model"]["width"] == first["config"]["model"]["width"]
+        compute.append(steps * first["flops_per_example"])
+    assert compute[2] >= 16 * compute[0] and plan["arms"][3]["params"] >= 50_000
+    assert len(sources.python_reference().read_text(encoding="utf-8")) > 100_000
+
+
+def test_scale_lengthens_training_with_the_size_and_warns_of_repeated_data(tmp_path, capsys):
+    study = file(tmp_path, "model: llama\ngrid: {model.block: [ffn, geglu]}", "study.yaml")
+    small = {"data.dataset": verses(tmp_path), "model.depth": 1, "train.steps": 20}
+    arms = api.scale(study, small, sizes=["10k", "40k"], dry_run=True)["arms"]
+    steps = [arm["config"]["train"]["steps"] for arm in arms]
+    assert steps[:2] == [20, 20] and steps[2] == steps[3]
+    assert steps[2] == pytest.approx(20 * arms[2]["params"] / arms[0]["params"], abs=1)
+    assert re.search(r"repeated \d+ times at 40k\.", capsys.readouterr().err)
+
+
+@pytest.mark.slow
+def test_a_challenge_resumes_and_the_next_one_reuses_its_rivals(tmp_path, ran, monkeypatch):
+    options = {"model": "residual", "sizes": "3k,9k", "seeds": 2}
+    star, first = ROOT / "examples" / "star_block.py", tmp_path / "first"
+    with monkeypatch.context() as patch, pytest.raises(InterruptError) as stop:
+        patch.setattr(InThisProcess, "mishaps", {"08_star_9k/seed_1": KeyboardInterrupt()})
+        api.challenge(star, SMALL, **options, workdir=first)
+    words = shlex.split(str(stop.value).partition("Continue with:")[2])
+    assert cli.main(words[words.index("challenge") :]) == 0
+    assert len(ran) == 4 * 2 * 2 + 1
+    found = api.challenge(star, SMALL, **options, workdir=first, resume=True)
+    assert [rival["name"] for rival in found["rivals"]] == ["gelu", "swiglu", "relu2"]
+    for rival in found["rivals"]:
+        assert "compute_multiplier" in rival and len(rival["sizes"]) == 2
+        assert {"params", "mean", "interval", "verdict"} <= rival["sizes"][0].keys()
+    means = {arm["name"]: arm["mean"] for arm in found["arms"]}
+    gap = found["rivals"][1]["sizes"][1]["mean"]
+    assert gap == pytest.approx(means["star, 9k"] - means["swiglu, 9k"])
+    small, large = (found["arms"][at]["step_memory_mb"] for at in (0, 4))
+    assert 0 < small < large
+    assert "star passed these checks" in Path(first, "report.html").read_text()
+
+    chosen = SMALL | {"model.activation": "cube"}
+    second = api.challenge(
+        file(tmp_path, SOUND + ACTIVATION), chosen, **options, workdir=tmp_path / "b"
+    )
+    assert second["challenger"] == "cube" and second["trials"] == {"run": 4, "reused": 12}
