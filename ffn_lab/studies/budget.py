@@ -1,6 +1,7 @@
 """Sizes arms to one number of parameters, active ones or FLOPs, by their width or hidden width."""
 
 import bisect
+import contextlib
 import functools
 from collections.abc import Mapping
 
@@ -31,13 +32,19 @@ class _Sizer:
         return self._model.at_width(width)
 
     def nearest(self, amount: int) -> int:
+        """A user's block may split or group its units, and so build only at round numbers."""
+        for step in (1, 2, 4) if self._model.plugin_parts else ():
+            with contextlib.suppress(InputError):
+                return self._nearest(amount, step)
+        return self._nearest(amount, 8 if self._model.plugin_parts else 1)
+
+    def _nearest(self, amount: int, step: int) -> int:
         high = self.width
         while self.size(high) < amount and high < self.most:
             high *= 2
-        above = bisect.bisect_left(range(high), amount, lo=1, key=self.size)
-        return min(
-            (self.width, max(1, above - 1), above), key=lambda width: abs(self.size(width) - amount)
-        )
+        above = step * (1 + bisect.bisect_left(range(step, high, step), amount, key=self.size))
+        widths = (self.width, max(step, above - step), above)
+        return min(widths, key=lambda width: abs(self.size(width) - amount))
 
     def miss(self, amount: int) -> float:
         return abs(self.size(self.nearest(amount)) / amount - 1)
@@ -111,6 +118,9 @@ def match_near(
     name, (model, spec) = next(iter(arms.items()))
     sizer = _Sizer(name, model, spec, kind)
     width = sizer.nearest(amount)
+    round_widths = (step * max(1, round(width / step)) for step in (8, 4, 2))
+    near = (w for w in round_widths if abs(sizer.size(w) / amount - 1) < NOMINAL_TOLERANCE / 2)
+    width = next(near, width)  # Heads, and a block that splits its input, suit round widths.
     # Arms of the first one's width move with it, so that they still differ only in their blocks.
     moved = {
         name: (own.at_width(width) if own.widths == model.widths else own, data)
