@@ -1,5 +1,6 @@
 """A block of one's own: StarReLU, s·relu(x)² + b, with s and b learned (Yu et al. 2022).
 
+python run.py challenge examples/star_block.py --quick
 python run.py --plugin=examples/star_block.py --set model.block=star
 python run.py ablate examples/star_study.yaml --plugin=examples/star_block.py
 """

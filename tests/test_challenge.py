@@ -108,6 +108,7 @@ def test_a_wrong_output_shape_and_state_that_is_not_saved_are_caught(tmp_path):
         (SOUND + ACTIVATION, {}, "--set model.block=mine or --set model.activation=cube"),
         (SOUND, {"settings": {"model.block": "other"}}, "registers no block other"),
         (SOUND, {"quick": True, "sizes": "9k"}, "Give one"),
+        (SOUND, {"settings": {"model.block": "mine", "model.activation": "relu"}}, "Leave out"),
         (SOUND, {"model": "mlp"}, "no feedforward block"),
         (SOUND, {"settings": SMALL, "sizes": "10"}, "params:10 cannot be met"),
         (SOUND, {"settings": SMALL, "sizes": "9000,9001"}, "further apart"),
@@ -153,6 +154,15 @@ def test_the_default_ladder_matches_its_arms_and_spans_16_times_the_compute(caps
     assert len(sources.python_reference().read_text(encoding="utf-8")) > 100_000
 
 
+def test_a_block_that_splits_its_hidden_units_gets_an_even_number_of_them(tmp_path):
+    path = file(tmp_path, BLOCK.format(build="", call="h = ops.multiply(*ops.split(h, 2, -1))"))
+    *rivals, mine = api.challenge(path, SMALL, model="residual", sizes="20k", dry_run=True)["arms"]
+    model = mine["config"]["model"]
+    assert round(model["expansion"] * model["width"]) % 2 == 0
+    assert model["width"] == rivals[0]["config"]["model"]["width"]
+    assert mine["params"] == pytest.approx(rivals[0]["params"], rel=0.02)
+
+
 def test_scale_lengthens_training_with_the_size_and_warns_of_repeated_data(tmp_path, capsys):
     study = file(tmp_path, "model: llama\ngrid: {model.block: [ffn, geglu]}", "study.yaml")
     small = {"data.dataset": verses(tmp_path), "model.depth": 1, "train.steps": 20}
@@ -174,6 +184,9 @@ def test_a_challenge_resumes_and_the_next_one_reuses_its_rivals(tmp_path, ran, m
     assert cli.main(words[words.index("challenge") :]) == 0
     assert len(ran) == 4 * 2 * 2 + 1
     found = api.challenge(star, SMALL, **options, workdir=first, resume=True)
+    for other in ({"block": "geglu"}, {"block": star, "settings": {"model.block_args.scale": 2}}):
+        with pytest.raises(InputError, match="continues challenge star as it began"):
+            api.challenge(**other, workdir=first, resume=True)
     assert [rival["name"] for rival in found["rivals"]] == ["gelu", "swiglu", "relu2"]
     for rival in found["rivals"]:
         assert "compute_multiplier" in rival and len(rival["sizes"]) == 2

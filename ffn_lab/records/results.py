@@ -115,8 +115,8 @@ class Quantity(Record):
     interval: Interval
 
 
-Trend = Literal["grows", "holds", "shrinks", "unknown"]
-Withheld = Literal["one size", "no scores", "no FLOPs", "no gain", "too far"]
+Trend = Literal["grows", "holds", "shrinks", "reverses", "unknown"]
+Withheld = Literal["one size", "no scores", "diverged", "no FLOPs", "no gain", "too far"]
 
 
 class Rival(Record):

@@ -10,11 +10,12 @@ from ffn_lab.report import study_text
 from ffn_lab.report.study_text import Table
 from ffn_lab.system.console import short
 
-TRENDS = {name: f"the gap {name}" for name in ("grows", "holds", "shrinks")}
+TRENDS = {name: f"the gap {name}" for name in ("grows", "holds", "shrinks", "reverses")}
 TRENDS["unknown"] = "these sizes cannot tell"
 _WITHHELD = {
     "one size": "none: it needs two sizes",
     "no scores": "none: it needs two finished seeds at every size",
+    "diverged": "none: a seed diverged",
     "no FLOPs": "none: the FLOPs are unknown",
     "no gain": "none: the larger sizes are not clearly better",
     "too far": "none: it lies far outside the measured range",
@@ -22,6 +23,8 @@ _WITHHELD = {
 _GOOD_MARGINS = 2  # A learning rate is good if it is within so many margins of the best.
 _MOST_CLAUSES = 3
 _UNDECIDED = "is not clearly different from {}"
+_FORMS = {"better": "beats {}", "worse": "loses to {}", "equivalent": "is equivalent to {}"}
+_FORMS |= {"no detectable difference": _UNDECIDED, "none": "has no verdict against {}"}
 
 
 def at_largest(results: Results) -> Results:
@@ -43,7 +46,8 @@ def answer(results: Results) -> str:
     rivals = [rival for rival in rivals if rival.series == rivals[-1].series]
     sizes, rung = [gap.size for gap in rivals[0].sizes], results.arms[0].rung
     span = f"from {sizes[0]} to {sizes[-1]}" if sizes[1:] else f"at {sizes[0]}"
-    opening = f"On {results.dataset}, {span} {UNITS[rung.kind] if rung else ''},"
+    length = f" and with {_data_unit(results)} at {rivals[0].series}" * bool(rivals[0].series)
+    opening = f"On {results.dataset}, {span} {UNITS[rung.kind] if rung else ''}{length},"
     findings: dict[str, dict[str, list[str]]] = {}  # Rivals with one finding share a clause.
     for rival in rivals[:_MOST_CLAUSES]:
         findings.setdefault(rival.challenger, {}).setdefault(_finding(rival), []).append(rival.name)
@@ -57,21 +61,21 @@ def answer(results: Results) -> str:
 
 
 def _filled(finding: str, names: list[str]) -> str:
-    return finding.format(either(names, "or" if finding == _UNDECIDED else "and"))
+    return finding.format(either(names, "or" if finding.startswith(_UNDECIDED) else "and"))
 
 
 def _finding(rival: Rival) -> str:
     """With {} for the rival's name."""
-    forms = {"better": "beats {}", "worse": "loses to {}", "equivalent": "is equivalent to {}"}
-    where = {verdict: [g.size for g in rival.sizes if g.verdict == verdict] for verdict in forms}
-    if not (where := {verdict: sizes for verdict, sizes in where.items() if sizes}):
-        return _UNDECIDED
-    if len(rival.sizes) in map(len, where.values()):
-        return forms[next(iter(where))] + " at every size" * (len(rival.sizes) > 1)
-    clauses = [f"{forms[verdict]} at {either(sizes, 'and')}" for verdict, sizes in where.items()]
-    return " but ".join([clauses[0], *(clause.format("it") for clause in clauses[1:])]) + (
-        " only" * (len(clauses) == 1)
-    )
+    where: dict[str, list[str]] = {}
+    for gap in sorted(rival.sizes, key=lambda gap: not gap.is_decided):
+        where.setdefault(gap.verdict, []).append(gap.size)
+    first, *others = where
+    if not others:
+        return _FORMS[first] + " at every size" * (
+            rival.sizes[0].is_decided and len(rival.sizes) > 1
+        )
+    rest = (f"{study_text.VERDICTS[own]} at {either(where[own], 'and')}" for own in others)
+    return f"{_FORMS[first]} at {either(where[first], 'and')} ({', '.join(rest)})"
 
 
 def verdicts_table(results: Results) -> Table:

@@ -18,7 +18,7 @@ def cautions(results: Results) -> list[str]:
         "For these arms the search ended at its limit, so a better learning rate may lie beyond "
         "it": [arm.name for arm in results.arms if arm.rate_at_edge],
         "The learning rate was fixed, not tuned, for these arms": [
-            arm.name for arm in results.arms if not arm.search
+            arm.name for arm in results.arms if arm.learning_rate and not arm.search
         ],
     }
     for meaning, names in marked.items():

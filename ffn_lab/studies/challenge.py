@@ -12,6 +12,7 @@ from ffn_lab.config.schema import TREES
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, either, suggestion
 from ffn_lab.records.folders import StudyFolder
+from ffn_lab.records.study import Plan
 from ffn_lab.studies import definition, sizes
 from ffn_lab.studies.definition import Study
 from ffn_lab.studies.request import Request
@@ -81,27 +82,29 @@ class Challenge(Request):
         return replace(self, registered=registered)
 
     def study_keys(self) -> dict[str, object]:
-        keys = super().study_keys()
-        if self.resume and self.quick:
-            keys["sizes"] = self._usual_sizes(str(self.block))
-        return keys
+        return super().study_keys() | ({"sizes": [QUICK_SIZE]} if self.quick else {})
+
+    def check_continues(self, plan: Plan) -> None:
+        """Other changes are refused as they are for any study."""
+        if self.block is None and self.given == self.everything:
+            return
+        arms = plan.definition.get("arms")
+        stored = plan.challenger, arms.get(plan.challenger or "") if isinstance(arms, dict) else {}
+        if self.block is None or self._arm() != stored:
+            raise InputError(
+                f"--resume continues {plan.name} as it began. Leave out the block and its "
+                "settings, or start a new challenge."
+            )
 
     def new_study(self) -> Study:
-        kind, name = self._challenger()
-        own = _choosing(kind, name)
-        own |= {
-            key: value
-            for key, value in self.everything.items()
-            if key.startswith(_ITS_OWN) and key not in (f"model.{kind}", "model.block")
-        }
-        label = next((rival for rival, other in RIVALS.items() if other == own), None)
-        label = label or name + " (yours)" * (name in RIVALS)
+        label, own = self._arm()
         tree: dict[str, object] = {
             "question": f"Is {label} better than the standard feedforward blocks?",
             "arms": RIVALS | {label: own},
             "contrasts": {"challenger": label},
             "metric": "loss",
-            "sizes": self._usual_sizes(name),
+            "sizes": list(SIZES),
+            "budget": "active" if own["model.block"] == "moe" else "params",
         }
         if str(self.seeds).lower() in ("auto", "none"):
             tree |= {"seeds": "auto", "max_seeds": MAX_SEEDS}
@@ -118,10 +121,18 @@ class Challenge(Request):
         words = [self.name, str(self.block), *["--quick"] * self.quick]
         return ["python", "run.py", *words, *self.flags(self.everything), *others]
 
-    def _usual_sizes(self, name: str) -> list[str]:
-        """Experts are matched by the parameters that one token uses."""
-        kind = "active" if name.strip().lower() == "moe" else "params"
-        return [f"{kind}:{amount}" for amount in ([QUICK_SIZE] if self.quick else SIZES)]
+    def _arm(self) -> tuple[str, Settings]:
+        """The challenger's name and settings. A rival that it equals becomes the challenger."""
+        kind, name = self._challenger()
+        arguments = {k: v for k, v in self.everything.items() if k.startswith("model.block_args")}
+        choice = {f"model.{kind}"} if self.file else set()
+        if others := self.everything.keys() - {*self.given, *arguments, *choice}:
+            raise InputError(
+                f"The challenger is {name}, and the rivals are fixed. Leave out {min(others)}."
+            )
+        own = _choosing(kind, name) | arguments
+        label = next((rival for rival, other in RIVALS.items() if other == own), None)
+        return label or name + " (yours)" * (name in RIVALS), own
 
     def _challenger(self) -> tuple[str, str]:
         """Its kind, block or activation, and its name."""
@@ -136,8 +147,6 @@ class Challenge(Request):
             raise InputError(
                 f"{self.block} is neither a Python file nor a block. {suggestion(word, known)}"
             )
-        if (key := f"model.{known[word]}") in self.everything or "model.block" in self.everything:
-            raise InputError(f"The challenger is {word}. Leave out model.block and {key}.")
         return known[word], word
 
     def _in_file(self, parts: list[tuple[str, str]]) -> tuple[str, str]:

@@ -26,12 +26,10 @@ from ffn_lab.system.resuming import advised, command
 def run(request: Request) -> Results | DryRun:
     launch = Launch(tuple(request.plugins), request.offline)
     with contextlib.closing(LocalExecutor(launch)) as executor:
-        if request.resume:
-            return _resume(request, executor)
-        if isinstance(request, Challenge) and request.plugins:
+        if isinstance(request, Challenge) and request.block and request.plugins:
             plugins.fingerprints(request.plugins)  # A missing file needs no worker to refuse it.
             request = request.knowing(executor.registered())
-        return _start(request, executor)
+        return _resume(request, executor) if request.resume else _start(request, executor)
 
 
 def report(path: PathLike, split: str | None) -> Results | RunReport:
@@ -64,6 +62,8 @@ def _resume(request: Request, executor: LocalExecutor) -> Results:
     others = reuse.place(request.reuse, folder)
     with folder.locked():
         stored = folder.plan()
+        if isinstance(request, Challenge):
+            request.check_continues(stored)
         plan, grown = resuming.amended(stored, folder, request)
         if grown:
             plan = resuming.with_arms(

@@ -245,7 +245,7 @@ class _Reader:
         chosen = {key: tree[key] for key in Options.model_fields if key in tree}
         try:
             if "sizes" in chosen:
-                chosen["sizes"] = sizes.parse(chosen["sizes"])
+                chosen["sizes"] = sizes.parse(chosen["sizes"], tree.get("budget"))
             return Options.model_validate(chosen)
         except InputError as error:
             raise self.refuse(self.lines.get("sizes"), error) from None

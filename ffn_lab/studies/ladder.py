@@ -30,8 +30,8 @@ def rivals(standing: Standing, split: SplitName, differences: Sequence[Differenc
     for (challenger, name, series), sizes in gaps.items():
         rival = Rival(name=name, challenger=challenger, series=series, sizes=sizes)
         pair = _Pair(standing.lines[challenger, series], standing.lines[name, series], split)
-        changes: dict[str, object] = {"withheld": "one size" if len(sizes) == 1 else "no scores"}
-        if len(sizes) > 1 and pair.is_whole:
+        changes: dict[str, object] = {"withheld": "one size" if len(sizes) == 1 else pair.lack}
+        if not changes["withheld"]:
             change, multiplier = pair.gap_change(), pair.multiplier()
             changes = {"gap_change": change, "trend": _trend(sizes, change, standing.plan.margin)}
             changes["withheld" if isinstance(multiplier, str) else "compute_multiplier"] = (
@@ -49,7 +49,9 @@ class _Pair:
         # A seed may bring like luck to every size, so only the seeds that all of them have count.
         seeds = min(arm.seeds for arm in self._arms)
         found = [arm.readings(seeds, split) or () for arm in self._arms] if seeds else [()]
-        self.is_whole = all(len(own) > 1 and None not in own for own in found)
+        self.lack: Withheld | None = "no scores" if min(map(len, found)) < 2 else None
+        if any(None in own for own in found):  # Leaving those seeds out would flatter the arm.
+            self.lack = "diverged"
         self._readings = [tuple(filter(None, own)) for own in found]
 
     def gap_change(self) -> Quantity:
@@ -97,6 +99,8 @@ class _Pair:
 def _trend(sizes: list[SizedGap], change: Quantity, margin: float) -> Trend:
     """Of the first lead that is known, whichever arm has it."""
     low, high = change.interval
+    if {sizes[0].verdict, sizes[-1].verdict} == {"better", "worse"}:
+        return "reverses"
     if -margin <= low and high <= margin:
         return "holds"
     if low <= 0 <= high:

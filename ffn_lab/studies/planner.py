@@ -121,7 +121,7 @@ def propose(
         definition=settings.as_json(study.tree),
         written=settings.as_json(study.written),
         command=command,
-        data_cautions=[*dict.fromkeys(cautions), *_repetition(passes)],
+        data_cautions=[*dict.fromkeys(cautions), *_repetition(passes), *_other_widths(study, arms)],
         dataset=", ".join(dict.fromkeys(spec.name for _, spec in seen.values())),
         metric=metric,
         split=study.split,
@@ -164,6 +164,16 @@ def _check_challenger(study: Study, session: Session) -> list[str] | None:
         if is_challenger and arm.config.model.block not in ("none", "dense", TREES):
             return block_checks.run(arm.config.model, session.dataset(arm.config)[0].spec)
     return None
+
+
+def _other_widths(study: Study, arms: list[ArmPlan]) -> list[str]:
+    shapes = {(arm.rung.label, arm.config.model.widths) for arm in arms if arm.rung}
+    if not study.challenger or len(shapes) <= study.repeats:
+        return []
+    return [
+        "The arms' widths differ, because their hidden widths alone could not match their sizes. "
+        "So they differ in more than their blocks."
+    ]
 
 
 def _repetition(passes: dict[str, float]) -> list[str]:

@@ -41,7 +41,8 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         name: observed.of(folder.trial(name), own, plan.metric) for name, own in outcomes.items()
     }
     standing = Standing(plan, seen, split)
-    arms = [_Arm(standing, own, folder, outcomes, split).result() for own in standing.arms]
+    gathered = [_Arm(standing, own, folder, outcomes, split) for own in standing.arms]
+    arms = [arm.result() for arm in gathered]
     ended = [name for name, own in outcomes.items() if own.status in ("finished", "diverged")]
     stamps = [folder.trial(name).stamp() for name in ended]
     origins = [stamp.reused_from for stamp in stamps if stamp and stamp.reused_from]
@@ -80,7 +81,7 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         arms=arms,
         differences=differences,
         rivals=ladder.rivals(standing, split, differences) or None,
-        laws=scaling_law.of_arms(arms) or None if plan.metric != "accuracy" else None,
+        laws=scaling_law.of_arms(plan.arms, [arm.mean_loss() for arm in gathered]) or None,
         challenger=plan.challenger,
         checks=plan.checks,
     )
@@ -135,6 +136,9 @@ class _Arm:
             training_data=arm.training_data if arm.rung else None,
             training_flops=arm.training_flops if arm.rung else None,
         )
+
+    def mean_loss(self) -> float | None:
+        return _mean(self._value(trial, self.split, "loss") for trial in self._trials("seed"))
 
     def _trials(self, job: str) -> list[Trial]:
         trials = [trial for trial in self.own.trials.values() if trial.job == job]

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import optimize, special
 
 from ffn_lab.errors import InputError
-from ffn_lab.records.results import ArmLaw, ArmResult, Law
+from ffn_lab.records.results import ArmLaw, Law
+from ffn_lab.records.study import ArmPlan
 
 MIN_POINTS, MAX_POINTS = 8, 10_000
 _HUBER = 1e-3
@@ -68,17 +69,17 @@ def fit(params: Sequence[float], tokens: Sequence[float], losses: Sequence[float
     return Law(**dict(zip(_NAMES, values, strict=True)), intervals=intervals)
 
 
-def of_arms(arms: Sequence[ArmResult]) -> list[ArmLaw]:
-    """For each line of a ladder. The arms' means must be losses."""
-    lines: dict[str, list[ArmResult]] = {}
-    for arm in arms:
-        if arm.rung and arm.params and arm.mean:
-            lines.setdefault(arm.rung.line, []).append(arm)
-    return [_of_line(name, own) for name, own in lines.items()]
+def of_arms(arms: Sequence[ArmPlan], losses: Sequence[float | None]) -> list[ArmLaw]:
+    """For each line of a ladder."""
+    lines: dict[str, list[tuple[int, int, float]]] = {}
+    for arm, loss in zip(arms, losses, strict=True):
+        if arm.rung and arm.params and loss:
+            point = arm.active_params or arm.params, arm.training_data, loss
+            lines.setdefault(arm.rung.line, []).append(point)
+    return [_of_line(name, points) for name, points in lines.items()]
 
 
-def _of_line(name: str, arms: list[ArmResult]) -> ArmLaw:
-    points = [(a.active_params or a.params, a.training_data, a.mean) for a in arms]
+def _of_line(name: str, points: list[tuple[int, int, float]]) -> ArmLaw:
     try:
         law = fit(*np.array(points, float).T)
     except InputError as error:

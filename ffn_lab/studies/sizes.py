@@ -27,13 +27,18 @@ def parse_budget(text: str) -> Budget | None:
     return budget
 
 
-def parse(sizes: object) -> tuple[str, ...]:
-    """`200k, params:50k` → (params:50000, params:200000). A bare amount takes the others' kind."""
+def parse(sizes: object, budget: object = None) -> tuple[str, ...]:
+    """`200k, params:50k` → (params:50000, params:200000).
+
+    A bare amount counts what the others do, or else what the study's `budget` does.
+    """
+    usual = _AMOUNT.match(str(budget).strip().lower())
     items = sizes if isinstance(sizes, list | tuple) else str(sizes).replace(";", ",").split(",")
     words = [word for item in items if (word := str(item).strip().lower())]
     if not 1 <= len(words) <= MAX_SIZES:
         raise InputError(f"sizes takes 1 to {MAX_SIZES} sizes, as in params:50k,params:200k.")
-    kinds = {word.partition(":")[0].strip() for word in words if ":" in word} or {"params"}
+    kinds = {word.partition(":")[0].strip() for word in words if ":" in word}
+    kinds = kinds or {usual[1] if usual else "params"}
     if len(kinds) > 1:
         raise InputError(f"The sizes mix {' and '.join(sorted(kinds))}. Use one kind for all.")
     kind, amounts = kinds.pop(), []

@@ -94,7 +94,8 @@ def pointing_at(line: Line | None) -> str:
     """To end a message with."""
     if line is None:
         return ""
-    return f"\n  {line[0]}, line {line[1]}: {linecache.getline(line[0], line[1] or 0).strip()}"
+    text = linecache.getline(str(Path(line[0]).expanduser()), line[1] or 0)
+    return f"\n  {line[0]}, line {line[1]}: {text.strip()}"
 
 
 def _parts() -> dict[tuple[str, str], object]:

@@ -21,7 +21,7 @@ from ffn_lab.system import plugins
 from ffn_lab.system.names import REGISTERED
 from ffn_lab.system.plugins import Line
 
-_BATCH, _WIDTH, _PATCHES = 3, 40, 7
+_BATCH, _WIDTH, _PATCHES = 96, 48, 7  # Enough rows for a sparse block to use all of its parts.
 
 
 class _FailedError(Exception):

@@ -8,6 +8,7 @@ import pytest
 
 from ffn_lab.errors import InputError
 from ffn_lab.records.results import Difference
+from ffn_lab.report import ladder_text, study_report
 from ffn_lab.studies import definition, ladder, results, search, sizes
 from ffn_lab.studies.observed import Observed
 from ffn_lab.studies.standing import Standing, next_trials
@@ -69,6 +70,7 @@ def test_a_multiplier_that_the_points_cannot_support_is_withheld(world, sizes, r
         ),  # The same multiplier buys less where the curve is flatter.
         (World(1.5, fading=-0.1, **CALM), "grows"),
         (World(0.7, fading=0.1, **CALM), "grows"),
+        (World(1.5, fading=0.1, **CALM), "reverses"),
         (World(1, seed_noise=0.05), "unknown"),
     ],
 )
@@ -108,8 +110,6 @@ def test_a_ladder_that_has_not_run_has_no_multiplier():
 
 
 def test_the_sizes_run_in_order_and_each_verdict_is_printed_as_it_comes(tmp_path, capsys):
-    from ffn_lab.report import study_report
-
     folder = made_up.study(tmp_path, {"a": {}})
     names = {"rival": "$a<b>", "challenger": "mine"}
     arms = [
@@ -134,6 +134,9 @@ def test_the_sizes_run_in_order_and_each_verdict_is_printed_as_it_comes(tmp_path
     study_report.write(folder, gathered)
     page = (tmp_path / "report.html").read_text()
     assert "mine beats $a&lt;b&gt; at every size." in page and "$a<b>" not in page
+    for trial in gathered.arms[-1].trials:
+        (tmp_path / trial.folder / "summary.json").unlink()
+    assert ladder_text.answer(results.gather(folder)).endswith("at 1000 (no verdict at 4000).")
     assert "What was not tested" in page and (tmp_path / "figures" / "scaling.pdf").exists()
 
 
@@ -142,6 +145,11 @@ def test_the_sizes_run_in_order_and_each_verdict_is_printed_as_it_comes(tmp_path
 )
 def test_sizes_as_people_type_them(text):
     assert sizes.parse(text) == ("params:50000", "params:200000")
+
+
+def test_a_bare_size_counts_what_the_studys_budget_does():
+    study = definition.read(definition.locate("experts"), {}, {"sizes": "200k"})
+    assert study.options.sizes == ("active:200000",)
 
 
 @pytest.mark.parametrize(
