@@ -136,10 +136,17 @@ def test_bad_commands_are_refused(words, cause, capsys):
     assert cli.main(words.split()) == 2 and cause in capsys.readouterr().err
 
 
-def test_the_default_ladder_matches_its_arms_and_spans_16_times_the_compute(capsys):
-    plan = api.challenge("swiglu", dry_run=True, offline=True)
+def test_a_challenge_says_which_default_text_it_uses(capsys):
+    api.challenge("swiglu", quick=True, dry_run=True, offline=True)
     printed = capsys.readouterr()
     assert "default text" in printed.out and "NOT Tiny Shakespeare" in printed.err
+    assert len(sources.python_reference().read_text(encoding="utf-8")) > 100_000
+
+
+def test_the_default_ladder_matches_its_arms_and_spans_16_times_the_compute(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("".join(map(chr, range(48, 48 + 65))) * 500)  # Tiny Shakespeare has 65 too.
+    plan = api.challenge("swiglu", {"data.dataset": str(text)}, dry_run=True)
     assert [arm["rung"]["line"] for arm in plan["arms"]] == ["gelu", "swiglu", "relu2"] * 3
     compute = []
     for at in (0, 3, 6):
@@ -151,7 +158,6 @@ def test_the_default_ladder_matches_its_arms_and_spans_16_times_the_compute(caps
             assert arm["config"]["model"]["width"] == first["config"]["model"]["width"]
         compute.append(steps * first["flops_per_example"])
     assert compute[2] >= 16 * compute[0] and plan["arms"][3]["params"] >= 50_000
-    assert len(sources.python_reference().read_text(encoding="utf-8")) > 100_000
 
 
 def test_a_block_that_splits_its_hidden_units_gets_an_even_number_of_them(tmp_path):

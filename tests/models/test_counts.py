@@ -50,8 +50,11 @@ def test_gpt2s_feedforward_layer():
     assert layer.count_params() == 4_722_432
 
 
-# The columns' tokens multiply element by element, which the graph's count leaves out.
-@pytest.mark.parametrize("name", sorted(set(CASES) - {"residual", "mixer", "column_tokens"}))
+# The graph's count leaves out the columns' products, which go element by element. It includes the
+# rows that pad the experts' blocks, so experts are counted against the dense block instead.
+@pytest.mark.parametrize(
+    "name", sorted(set(CASES) - {"residual", "mixer", "column_tokens", "experts"})
+)
 def test_declared_products_equal_those_in_the_graph(name):
     make, shape = CASES[name]
     layer = make()
