@@ -1,6 +1,6 @@
 """How often the compute multiplier's interval covers the truth. See docs/challenge.md.
 
-    python benchmarks/multiplier.py [--ladders=300]
+    python benchmarks/multiplier.py [--ladders=1000]
 
 It drives the code that plans real challenges, with its search and its rounds of seeds, on made-up
 losses. The rival follows a law, and the challenger follows it at a multiple of its compute.
@@ -98,7 +98,7 @@ def simulate(world: World, ladders: int) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ladders", type=int, default=300)
+    parser.add_argument("--ladders", type=int, default=1000)
     ladders = parser.parse_args().ladders
     print("| true multiplier | noise | covers it | excludes 1 |\n|---|---|---|---|")
     for factor in (1, 2):
