@@ -13,18 +13,21 @@ def cautions(results: Results) -> list[str]:
         *(note for arm in results.arms for note in _of_arm(results, arm)),
     ]
     marked = {
-        "These arms were still improving when training ended, so longer training may change the "
-        "order": [arm.name for arm in results.arms if arm.still_improving],
-        "For these arms the search ended at its limit, so a better learning rate may lie beyond "
-        "it": [arm.name for arm in results.arms if arm.rate_at_edge],
-        "The learning rate was fixed, not tuned, for these arms": [
+        "{} were still improving when training ended, so longer training may change the order": [
+            arm.name for arm in results.arms if arm.still_improving
+        ],
+        "{} reached the limit of the search, so a better learning rate may lie beyond it": [
+            arm.name for arm in results.arms if arm.rate_at_edge
+        ],
+        "{} had a learning rate that was fixed, not tuned": [
             arm.name for arm in results.arms if arm.learning_rate and not arm.search
         ],
     }
     for meaning, names in marked.items():
-        if names:
-            which = "all of them" if len(names) == len(results.arms) else "; ".join(names)
-            notes.append(f"{meaning}: {which}.")
+        if len(names) == len(results.arms):
+            notes.append(f"{meaning.format('All arms')}.")
+        elif names:
+            notes.append(f"{meaning.format('These arms')}: {'; '.join(names)}.")
     if any(d.limit == "rate" or d.seeds_needed for d in results.differences):
         flag = "--seeds=auto"
         if results.max_seeds or results.seeds > 8:
