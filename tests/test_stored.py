@@ -138,6 +138,18 @@ def test_experts_on_subwords_of_format_3_still_open_and_resume(stored, tmp_path)
     assert resumed["loss"] == pytest.approx(test["loss"], rel=1e-3)
 
 
+def test_a_ladder_of_format_3_still_opens_with_the_same_multiplier(stored, monkeypatch):
+    monkeypatch.setattr(commands.study_report, "write", lambda *_: None)
+    folder = stored("ladder_format_3")
+    before = json.loads((folder / "results.json").read_text())
+    again = api.scale(workdir=folder, resume=True)
+    assert [arm["values"] for arm in again["arms"]] == [arm["values"] for arm in before["arms"]]
+    for key, expected in before["rivals"][0]["compute_multiplier"].items():
+        assert again["rivals"][0]["compute_multiplier"][key] == pytest.approx(expected)
+    trial = folder / before["arms"][-1]["trials"][0]["folder"]  # Its width is not µP's base width.
+    assert api.evaluate(trial)["test"] == pytest.approx(summary_of(trial)["test"], rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [({"format": 99}, "from a later FFN Lab"), ({"steps": "x"}, r"damaged \(steps")],
