@@ -30,6 +30,21 @@ def stored(tmp_path):
     return lambda name: shutil.copytree(STORED / name, tmp_path / name)
 
 
+@pytest.fixture
+def reopened(stored, monkeypatch):
+    """A finished study's results, as stored and after resuming it, which must keep its values."""
+    monkeypatch.setattr(commands.study_report, "write", lambda *_: None)
+
+    def resume(command, name):
+        folder = stored(name)
+        before = json.loads((folder / "results.json").read_text())
+        again = command(workdir=folder, resume=True)
+        assert [arm["values"] for arm in again["arms"]] == [arm["values"] for arm in before["arms"]]
+        return folder, before, again
+
+    return resume
+
+
 @pytest.mark.parametrize("path", sorted(STORED.rglob("config.yaml")), ids=lambda p: p.parent.name)
 def test_the_records_hold_all_that_the_files_do(path):
     folder = RunFolder(path.parent)
@@ -115,12 +130,8 @@ def test_a_run_of_format_2_still_opens_and_resumes(stored):
     assert api.train(workdir=folder, resume=True)["test"] == pytest.approx(test, rel=1e-3)
 
 
-def test_a_study_of_format_2_still_opens_with_the_same_verdict(stored, monkeypatch):
-    monkeypatch.setattr(commands.study_report, "write", lambda *_: None)
-    folder = stored("study_format_2")
-    before = json.loads((folder / "results.json").read_text())
-    again = api.ablate(workdir=folder, resume=True)
-    assert [arm["values"] for arm in again["arms"]] == [arm["values"] for arm in before["arms"]]
+def test_a_study_of_format_2_still_opens_with_the_same_verdict(reopened):
+    _, before, again = reopened(api.ablate, "study_format_2")
     for key in ("interval", "level", "verdict"):
         assert again["differences"][0][key] == pytest.approx(before["differences"][0][key])
 
@@ -138,12 +149,8 @@ def test_experts_on_subwords_of_format_3_still_open_and_resume(stored, tmp_path)
     assert resumed["loss"] == pytest.approx(test["loss"], rel=1e-3)
 
 
-def test_a_ladder_of_format_3_still_opens_with_the_same_multiplier(stored, monkeypatch):
-    monkeypatch.setattr(commands.study_report, "write", lambda *_: None)
-    folder = stored("ladder_format_3")
-    before = json.loads((folder / "results.json").read_text())
-    again = api.scale(workdir=folder, resume=True)
-    assert [arm["values"] for arm in again["arms"]] == [arm["values"] for arm in before["arms"]]
+def test_a_ladder_of_format_3_still_opens_with_the_same_multiplier(reopened):
+    folder, before, again = reopened(api.scale, "ladder_format_3")
     for key, expected in before["rivals"][0]["compute_multiplier"].items():
         assert again["rivals"][0]["compute_multiplier"][key] == pytest.approx(expected)
     trial = folder / before["arms"][-1]["trials"][0]["folder"]  # Its width is not µP's base width.
