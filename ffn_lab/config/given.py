@@ -7,7 +7,8 @@ from typing import Any
 
 from ffn_lab.config import precedence, settings
 from ffn_lab.config.kinds import is_table
-from ffn_lab.config.schema import Config, ModelConfig
+from ffn_lab.config.model import ModelConfig
+from ffn_lab.config.schema import Config
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, suggestion
 from ffn_lab.system import names, plugins

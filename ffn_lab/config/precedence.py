@@ -7,7 +7,8 @@ what the user gave.
 from pathlib import Path
 
 from ffn_lab.config.kinds import kind_of
-from ffn_lab.config.schema import SEES_LATER_TOKENS, TREES, Config
+from ffn_lab.config.model import SEES_LATER_TOKENS, TREES
+from ffn_lab.config.schema import Config
 from ffn_lab.config.settings import Settings, read, validate
 from ffn_lab.errors import InputError, suggestion
 

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from ffn_lab.config import settings, yaml_text
-from ffn_lab.config.schema import Activation, Section, Sizes
+from ffn_lab.config.fields import Activation, Section, Sizes
 from ffn_lab.errors import InputError, suggestion
 
 # Each demonstration, and the options that it reads.

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 
 from ffn_lab.config import ModelConfig
-from ffn_lab.config.schema import MAX_EXPANSION
+from ffn_lab.config.model import MAX_EXPANSION
 from ffn_lab.errors import InputError
 from ffn_lab.models import cost
 from ffn_lab.records.spec import DataSpec

@@ -8,7 +8,7 @@ from typing import Self
 
 from ffn_lab.config import given, precedence
 from ffn_lab.config.given import PathLike
-from ffn_lab.config.schema import TREES
+from ffn_lab.config.model import TREES
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, either, suggestion
 from ffn_lab.records.folders import StudyFolder

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ffn_lab.config import Config, precedence, settings, yaml_text
-from ffn_lab.config.schema import NonNegative, Number, Positive, Section, Sizes, Word
+from ffn_lab.config.fields import NonNegative, Number, Positive, Section, Sizes, Word
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, suggestion
 from ffn_lab.pretrained import architectures

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import psutil
 
 from ffn_lab.config import Config, RuntimeConfig, settings
-from ffn_lab.config.schema import TREES
+from ffn_lab.config.model import TREES
 from ffn_lab.data import overview
 from ffn_lab.errors import InputError, either
 from ffn_lab.records.run import Metric

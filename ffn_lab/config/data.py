@@ -1,0 +1,134 @@
+"""The settings of the data. docs/settings.md explains each."""
+
+import codecs
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    model_validator,
+)
+
+from ffn_lab.config.fields import (
+    Choice,
+    Count,
+    Extent,
+    Name,
+    Names,
+    NonNegative,
+    Number,
+    Probability,
+    Section,
+    Word,
+    number,
+)
+from ffn_lab.config.kinds import is_arrays, is_parquet, is_table, names_a_text
+from ffn_lab.config.model import SEES_LATER_TOKENS, ModelConfig
+
+VOCABULARIES = range(257, 1_000_001)  # A BPE starts from the bytes and a separator.
+
+
+def _tokens(value: Any) -> Any:
+    text = str(value).strip()
+    kind, _, rest = (part.strip() for part in text.partition(":"))
+    if text.lower().endswith(".json"):
+        return text
+    if text.lower() in ("characters", "bytes"):
+        return text.lower()
+    if kind.lower() == "hf" and rest:
+        return f"hf:{rest}"
+    if kind.lower() == "bpe" and re.fullmatch("[0-9]{1,9}", rest) and int(rest) in VOCABULARIES:
+        return f"bpe:{int(rest)}"
+    raise ValueError(
+        f"should be characters, bytes, bpe:SIZE with a size from {VOCABULARIES[0]} to a million, "
+        "hf:OWNER/NAME or a tokenizer's .json file"
+    )
+
+
+def _encoding(value: Any) -> Any:
+    if number(value) is None:
+        return None
+    try:
+        "a".encode(str(value))  # Some codecs, such as zlib, are not for text.
+        return codecs.lookup(str(value)).name
+    except (LookupError, UnicodeError):
+        raise ValueError("should name a text encoding, such as cp1252 or shift_jis") from None
+
+
+class DataConfig(Section):
+    dataset: Annotated[str, Field(min_length=1)] | None = None
+    data_dir: str | None = None
+    image_size: Extent = None
+    stream: Choice = None
+    target: Name | None = None
+    task: Annotated[Literal["auto", "classification", "regression"], Word] = "auto"
+    ignore: Names = ()
+    categorical: Names = ()
+    missing: Names = ()
+    decimal: Annotated[Literal["auto", "point", "comma"], Word] = "auto"
+    day_first: Choice = None
+    group: Name | None = None
+    time: Name | None = None
+    folds: Annotated[Annotated[int, Field(ge=2, le=100)] | None, Number] = None
+    fold: Annotated[int, Number, Field(ge=0)] = 0
+    tokens: Annotated[str, BeforeValidator(_tokens)] = "characters"
+    text_field: Name | None = None
+    encoding: Annotated[str | None, BeforeValidator(_encoding)] = None
+    # The recipe for text sets this. Runs of formats 1 and 2 lack it, and scored all of a split.
+    evaluation_bytes: Annotated[Annotated[Count, Field(ge=1000)] | None, Number] = None
+    train_examples: Annotated[Count | None, Number] = None
+    label_noise: Probability = 0.0
+    permute_pixels: bool = False
+    augment: bool = True
+    shift: Annotated[int, Number, Field(ge=0, le=1024)] = 0
+    flip: bool = False
+    erase: Probability = 0.0
+    mixup: Annotated[NonNegative, Field(le=100)] = 0.0
+
+    @model_validator(mode="after")
+    def _can_work_together(self) -> Self:
+        if self.permute_pixels and self.augment and (self.shift or self.flip or self.erase):
+            raise ValueError(
+                "data.shift, data.flip and data.erase need the pixels in their places, and "
+                "data.permute_pixels shuffles them. Set data.augment=false."
+            )
+        if self.fold >= (self.folds or 1):
+            raise ValueError(f"data.fold={self.fold} needs more data.folds: it counts from 0.")
+        if self.time and (self.group or self.folds):
+            raise ValueError(
+                "data.time tests on the latest rows, which groups or folds would mix with earlier "
+                "ones. Give one or the other."
+            )
+        return self
+
+    def check_suits(self, model: ModelConfig) -> None:
+        """Refuse data that the model cannot read, and settings for another kind of data."""
+        dataset, has_field = self.dataset, bool(self.text_field)
+        if model.stem == "tokens":
+            is_other = is_arrays(dataset) or dataset in ("digits", "fashion_mnist")
+            if is_other or (is_table(dataset) and not is_parquet(dataset)):
+                raise ValueError(
+                    "This model reads text. Give --dataset a text file, a folder of them, or a "
+                    ".jsonl or Parquet file."
+                )
+        elif has_field or names_a_text(dataset):
+            raise ValueError(SEES_LATER_TOKENS.format(f"model.stem={model.stem}"))
+        for_tables = ["target", "ignore", "categorical", "missing", "group", "time"]
+        for_images = ["image_size", "stream", "permute_pixels"]
+        for_images += ["shift", "flip", "erase", "mixup"] * self.augment
+        for_text = ["encoding", "evaluation_bytes"]
+        if model.stem == "tokens":
+            what, foreign = "a text", [*for_images, *for_tables]
+            foreign += ["train_examples", "label_noise", "folds"]
+        elif is_table(self.dataset):
+            what, foreign = "a table", [*for_images, *for_text]
+            if model.init_from:
+                raise ValueError("--init_from does not apply to a table. Leave it out.")
+        else:
+            what, foreign = (
+                f"{self.dataset or 'the default data set'}, which is not a table",
+                [*for_tables, *for_text],
+            )
+        if used := [key for key in foreign if getattr(self, key)]:
+            raise ValueError(f"data.{used[0]} does not apply to {what}. Leave it out.")

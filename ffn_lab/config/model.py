@@ -1,0 +1,240 @@
+"""The settings of a model. docs/settings.md explains each."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    TypeAdapter,
+    model_validator,
+)
+
+from ffn_lab.config.fields import (
+    Extent,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Size,
+    Sizes,
+    Word,
+    word,
+)
+from ffn_lab.system import names
+
+# Settings name the baseline of gradient-boosted trees by this value of `model.block`.
+TREES = "trees"
+MAX_EXPANSION = 1024
+MAX_DEPTH = 512
+SEES_LATER_TOKENS = (
+    "{} would let a token see the ones after it, which it has to predict. On text, use "
+    "--model=llama or --model=transformer."
+)
+_EXPANSIONS: TypeAdapter[tuple[float, ...]] = TypeAdapter(
+    Annotated[tuple[Annotated[Positive, Field(le=MAX_EXPANSION)], ...], Field(min_length=1)]
+)
+
+
+def _blocks(value: Any) -> Any:
+    """`FFN, moe` and a list of the two both give `ffn,moe`."""
+    is_list = isinstance(value, list | tuple)
+    if not is_list and word(value) in names.REGISTERED["block"]:
+        return word(value)
+    words = [word(name) for name in (value if is_list else word(value).split(","))]
+    if not all(words) or not words:
+        raise ValueError("should be a block's name, or a list of them")
+    return ",".join(words[:1] if len(set(words)) == 1 else words)
+
+
+def _expansion(value: Any) -> Any:
+    """Reads `4` as a number, and `2,4` as a list."""
+    listed = value.split(",") if isinstance(value, str) else value
+    values = _EXPANSIONS.validate_python(listed if isinstance(listed, list | tuple) else [listed])
+    return values[0] if len(set(values)) == 1 else values
+
+
+def _positions(value: Any) -> Any:
+    if (name := word(value)) in ("rotary", "rope"):
+        return "rotary"
+    try:
+        return TypeAdapter(bool).validate_python({"learned": True, "none": False}.get(name, value))
+    except ValueError:
+        raise ValueError("should be true (learned), false or rotary") from None
+
+
+class ModelConfig(Section):
+    name: str = "residual"
+    stem: Annotated[Literal["flatten", "patches", "tokens"], Word] = "flatten"
+    patch: Extent = None
+    patch_count: Annotated[Size, Field(le=4096)] = 16
+    patch_overlap: Annotated[int, Number, Field(ge=0, le=256)] = 0
+    positions: Annotated[bool | Literal["rotary"], BeforeValidator(_positions)] = False
+    rotary_base: Annotated[Positive, Field(gt=1)] = 10_000.0
+    embedding: Annotated[Size, Field(le=1024)] = 8
+    width: Size = 128
+    depth: Annotated[int, Number, Field(ge=0, le=MAX_DEPTH)] = 2
+    hidden: Annotated[tuple[Size, ...], Sizes, Field(max_length=MAX_DEPTH)] = ()
+    block: Annotated[str, BeforeValidator(_blocks)] = "ffn"
+    block_args: dict[str, JsonValue] = Field(default={})
+    share_blocks: bool = False
+    expansion: Annotated[float | tuple[float, ...], BeforeValidator(_expansion)] = 4.0
+    activation: Annotated[str, Word] = "gelu"
+    bias: bool = True
+    token_mixing: Annotated[str, Word] = "none"
+    wiring: Annotated[Literal["serial", "parallel"], Word] = "serial"
+    token_hidden: Size = 64
+    heads: Annotated[Size, Field(le=1024)] = 4
+    kv_heads: Annotated[Size | None, Number] = None
+    qk_norm: bool = False
+    context: Annotated[Size, Field(le=65536)] = 64
+    norm: Annotated[str, Word] = "layer"
+    norm_position: Annotated[Literal["pre", "post", "sandwich"], Word] = "pre"
+    norm_epsilon: Positive = 1e-6
+    skip: bool = True
+    dropout: Fraction = 0.0
+    stochastic_depth: Fraction = 0.0
+    layer_scale: Annotated[NonNegative | None, Number] = None
+    init: Annotated[Literal["glorot", "lecun", "he", "orthogonal", "normal"], Word] = "glorot"
+    zero_branch: bool = False
+    zero_head: bool = False
+    tie_head: bool = False
+    parametrization: Annotated[Literal["standard", "mup"], Word] = "standard"
+    base_width: Size = 64
+    init_from: Annotated[str, Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _can_work_together(self) -> Self:
+        needs_skip = {
+            "stochastic_depth": self.stochastic_depth > 0,
+            "zero_branch": self.zero_branch,
+            "layer_scale": self.layer_scale == 0,
+        }
+        for key, used in needs_skip.items():
+            if used and not self.skip:
+                raise ValueError(
+                    f"model.{key}={str(getattr(self, key)).lower()} zeroes a branch, and with "
+                    "model.skip=false nothing else carries the signal. Change one of the two."
+                )
+        if self.stem == "flatten" and (self.token_mixing != "none" or self.positions):
+            key = "positions" if self.positions else "token_mixing"
+            raise ValueError(f"model.{key} needs tokens. Set model.stem=patches, or use the mixer.")
+        if self.stem == "tokens" and self.token_mixing in ("mlp", "linear", "gating", "pool"):
+            raise ValueError(SEES_LATER_TOKENS.format(f"model.token_mixing={self.token_mixing}"))
+        if self.block == "dense" and self.stem != "flatten":
+            raise ValueError("model.block=dense is the classic MLP. It needs model.stem=flatten.")
+        return self
+
+    @model_validator(mode="after")
+    def _backbone_can_work(self) -> Self:
+        for key, values in (("block", self.blocks), ("expansion", self.expansions)):
+            if len(values) > max(1, self.depth):
+                raise ValueError(
+                    f"model.{key} lists {len(values)} values, and model.depth is {self.depth}. "
+                    "Shorten the list, or raise the depth."
+                )
+        if len(self.blocks) > 1 and (whole := {"dense", TREES} & set(self.blocks)):
+            raise ValueError(f"model.block={min(whole)} is a whole model, and cannot be in a list.")
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(
+                f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}."
+            )
+        if self.positions == "rotary" and self.token_mixing not in ("attention", "none"):
+            raise ValueError(
+                "model.positions=rotary acts inside the lab's attention, and not in "
+                f"model.token_mixing={self.token_mixing}. Set model.positions to true or false."
+            )
+        if self.tie_head and self.stem != "tokens":
+            raise ValueError("model.tie_head needs token embeddings, which only a text has.")
+        if self.wiring == "parallel" and self.norm_position == "post":
+            raise ValueError("model.wiring=parallel needs model.norm_position=pre or sandwich.")
+        return self
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        """The names that repeat over the depth."""
+        is_one = self.block in names.REGISTERED["block"]
+        return (self.block,) if is_one else tuple(self.block.split(","))
+
+    @property
+    def expansions(self) -> tuple[float, ...]:
+        return self.expansion if isinstance(self.expansion, tuple) else (self.expansion,)
+
+    @property
+    def has_plain_experts(self) -> bool:
+        return "moe" in self.blocks and word(self.block_args.get("expert")) == "ffn"
+
+    @property
+    def window(self) -> int | None:
+        """The context, for a model that reads text."""
+        return self.context if self.stem == "tokens" else None
+
+    @property
+    def plugin_parts(self) -> list[tuple[str, str]]:
+        """The setting and the name of each part that is not the lab's own."""
+        chosen = [("block", name) for name in dict.fromkeys(self.blocks)]
+        chosen += [(key, getattr(self, key)) for key in ("activation", "norm", "token_mixing")]
+        found = [
+            (key, name)
+            for key, name in chosen
+            if name in names.REGISTERED[key] or name not in names.BUILT_IN[key]
+        ]
+        gate = str(self.block_args.get("activation"))
+        return found + [("activation", gate)] * (gate in names.REGISTERED["activation"])
+
+    @property
+    def is_linear(self) -> bool:
+        return self.block == "dense" and not self.hidden
+
+    @property
+    def is_trees(self) -> bool:
+        return self.block == TREES
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """What a budget may scale. A linear model and trees have nothing."""
+        return () if self.is_trees else self.hidden if self.block == "dense" else (self.width,)
+
+    def at_width(self, width: int) -> Self:
+        """The classic MLP's width is its first layer's, and the others keep their proportions."""
+        if self.block != "dense":
+            return self.model_copy(update={"width": width})
+        hidden = tuple(max(1, round(units * width / self.hidden[0])) for units in self.hidden)
+        return self.model_copy(update={"hidden": hidden})
+
+    @property
+    def width_ratio(self) -> float:
+        """µP's m. It is 1 under the standard parametrization."""
+        is_scaled = self.parametrization == "mup" and self.widths
+        return self.widths[0] / self.base_width if is_scaled else 1.0
+
+    @property
+    def unused(self) -> set[str]:
+        """The settings that this kind of model does not read."""
+        if self.is_trees:
+            return set(type(self).model_fields) - {"name", "block"}
+        if self.block == "dense":
+            read = {"name", "stem", "block", "hidden", "activation", "dropout", "init", "zero_head"}
+            read |= {"init_from", "embedding", "parametrization"}
+            read |= {"base_width"} if self.parametrization == "mup" else set()
+            return set(type(self).model_fields) - read
+        unused = {"hidden"}
+        if self.stem != "patches":
+            unused |= {"patch", "patch_count", "patch_overlap"}
+        is_attention = self.token_mixing == "attention"
+        is_mlp = self.token_mixing in ("mlp", "gating")
+        is_users = self.token_mixing not in names.BUILT_IN["token_mixing"]
+        is_read = {
+            "context": self.stem == "tokens",
+            "heads": is_attention or is_users,
+            "kv_heads": is_attention,
+            "qk_norm": is_attention,
+            "rotary_base": is_attention and self.positions == "rotary",
+            "token_hidden": is_mlp or is_users,
+            "activation": is_mlp or "ffn" in self.blocks or self.has_plain_experts,
+            "wiring": self.token_mixing != "none",
+            "zero_head": not self.tie_head,
+            "base_width": self.parametrization == "mup",
+        }
+        return unused | {key for key, read in is_read.items() if not read}
