@@ -217,6 +217,7 @@ def ablate(
     split: str | None = None,
     dry_run: bool = False,
     jobs: int | None = None,
+    ray: str | None = None,
     reuse: PathLike | None = None,
     workdir: PathLike | None = None,
     plugins: Sequence[PathLike] = (),
@@ -239,7 +240,10 @@ def ablate(
         repeat: Run the whole study at each of several values, as in "model.width=32,64".
         split: The split that the arms are judged on: "train", "validation" or "test".
         dry_run: Return the plan and a time estimate, and train nothing.
-        jobs: How many trials run side by side. The default is one for each GPU or core.
+        jobs: How many trials run side by side. The default is one for each GPU or core. With more
+            jobs than GPUs, they share the GPUs.
+        ray: Run the trials on a Ray cluster that you have started: its head's "HOST:PORT", or
+            "auto" for the one that this machine is a node of. It needs the extra `ffn-lab[ray]`.
         reuse: A folder of studies whose finished trials need not run again, or "none". The default
             is the folder that holds this study.
         models: Presets that take the place of the study's arms.
@@ -260,6 +264,7 @@ def compare(
     split: str | None = None,
     dry_run: bool = False,
     jobs: int | None = None,
+    ray: str | None = None,
     reuse: PathLike | None = None,
     workdir: PathLike | None = None,
     plugins: Sequence[PathLike] = (),
@@ -288,6 +293,7 @@ def scale(
     split: str | None = None,
     dry_run: bool = False,
     jobs: int | None = None,
+    ray: str | None = None,
     reuse: PathLike | None = None,
     workdir: PathLike | None = None,
     plugins: Sequence[PathLike] = (),
@@ -320,6 +326,7 @@ def challenge(
     max_seeds: int | None = None,
     dry_run: bool = False,
     jobs: int | None = None,
+    ray: str | None = None,
     reuse: PathLike | None = None,
     workdir: PathLike | None = None,
     plugins: Sequence[PathLike] = (),

@@ -26,6 +26,7 @@ _OWN = (
     "reuse",
     "dry_run",
     "jobs",
+    "ray",
 )
 FLAGS = (*_OWN, *ablate.SHARED)
 

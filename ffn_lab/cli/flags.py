@@ -99,8 +99,14 @@ FLAGS = {
     "quick": _switch("use one small size"),
     "jobs": Flag(
         "N",
-        "how many trials run at once (default: one per GPU, or one per core)",
+        "how many trials run at once (default: one per GPU, or one per core); with more jobs than "
+        "GPUs, they share the GPUs",
         define=absl.DEFINE_integer,
+    ),
+    "ray": Flag(
+        "HOST:PORT|auto",
+        "run the trials on a Ray cluster that you have started; auto is the one that this machine "
+        "is a node of (see docs/scaling.md)",
     ),
     "dry_run": _switch("print the plan and a time estimate, and write nothing"),
     "split": Flag("train|validation|test", "the split to score"),
@@ -132,7 +138,10 @@ FLAGS = {
 }
 ALWAYS = ("json", "verbose")
 DATA = ("dataset", "target", "data_dir", "offline")
-STUDY = ("seeds", "max_seeds", "reuse", "folds", "budget", "repeat", "split", "dry_run", "jobs")
+STUDY = (
+    *("seeds", "max_seeds", "reuse", "folds", "budget", "repeat", "split", "dry_run"),
+    *("jobs", "ray"),
+)
 RECIPE = ("config", "set", "plugin", "seed", "epochs", "steps", "batch_size", "precision")
 
 

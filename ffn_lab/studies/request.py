@@ -42,6 +42,7 @@ class Request:
     split: str | None = None
     dry_run: bool
     jobs: int | None
+    ray: str | None = None
     workdir: PathLike | None
     plugins: Sequence[PathLike]
     resume: bool
@@ -51,6 +52,8 @@ class Request:
     def __post_init__(self) -> None:
         if self.jobs is not None and not 1 <= self.jobs <= MAX_JOBS:
             raise InputError(f"--jobs={self.jobs} is refused: it should be from 1 to {MAX_JOBS}.")
+        if self.ray is not None:
+            raise InputError("Studies do not run on Ray yet. Leave out --ray.")
         if self.max_seeds is not None and str(self.seeds).lower() not in ("auto", "none"):
             raise InputError(
                 "--max_seeds is the limit for --seeds=auto. Give that, or leave it out."
