@@ -1,7 +1,10 @@
 """What all figures share: the look, the colours, and saving."""
 
 import contextlib
+import functools
 import io
+import re
+import warnings
 from collections.abc import Collection, Iterator
 from typing import Any, TypedDict
 
@@ -11,11 +14,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ffn_lab.system.console import short
+from ffn_lab.system.console import short, warn
 
 INK, MUTED = "#1f2430", "#8a909c"
 GOOD, BAD, NEUTRAL = "#14805e", "#c4461c", "#2f6fba"
 _PALETTE = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4fbb", "#555555")
+_NO_GLYPH = "Glyph .* missing from|Matplotlib currently does not support"
 _STYLE: Any = {
     "text.parse_math": False,  # A $ in a user's name for something is a dollar sign.
     "pdf.fonttype": 42,  # Journals refuse the default, Type 3.
@@ -36,8 +40,25 @@ _STYLE: Any = {
 @contextlib.contextmanager
 def style() -> Iterator[None]:
     """Decorates each function that draws."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def shown(message: Warning | str, *details: Any) -> None:
+            if re.match(_NO_GLYPH, str(message)):
+                _warn_of_missing_letters()
+            else:
+                show(message, *details)
+
+        warnings.showwarning = shown  # type: ignore[assignment]
         yield
+
+
+@functools.cache  # Matplotlib would say so for each letter of each figure.
+def _warn_of_missing_letters() -> None:
+    warn(
+        "The figures' font lacks some letters of your names, and draws boxes for them. Name a font "
+        "that has them under font.family in a matplotlibrc file."
+    )
 
 
 def panels(
