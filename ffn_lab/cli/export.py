@@ -19,4 +19,6 @@ def run(options: SimpleNamespace) -> Json:
     )
     print(f"SavedModel: {result['output']}; its inputs and classes are in interface.json there.")
     print(f"In Python: model = tf.saved_model.load({result['output']!r}); model.predict(inputs)")
+    if wide := [own["name"] for own in result["inputs"] if own["dtype"] == "float64"]:
+        print(f"Give {', '.join(wide)} as float64, since float32 would round the values together.")
     return result

@@ -1,6 +1,7 @@
 """The settings of the data. docs/settings.md explains each."""
 
 import codecs
+import os
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -23,10 +24,15 @@ from ffn_lab.config.fields import (
     Word,
     number,
 )
-from ffn_lab.config.kinds import is_arrays, is_parquet, is_table, names_a_text
+from ffn_lab.config.kinds import is_arrays, names_a_text, table_form
 from ffn_lab.config.model import SEES_LATER_TOKENS, ModelConfig
 
 VOCABULARIES = range(257, 1_000_001)  # A BPE starts from the bytes and a separator.
+# Stored settings name every key. All formats had these, and `header` came with format 4.
+_ALWAYS_STORED = {
+    *("dataset", "data_dir", "image_size", "stream", "tokens", "train_examples", "label_noise"),
+    *("permute_pixels", "augment", "shift", "flip", "erase", "mixup"),
+}
 
 
 def _tokens(value: Any) -> Any:
@@ -66,8 +72,13 @@ class DataConfig(Section):
     ignore: Names = ()
     categorical: Names = ()
     missing: Names = ()
+    not_missing: Names = ()
+    case_sensitive: bool = False
+    header: Choice = None
     decimal: Annotated[Literal["auto", "point", "comma"], Word] = "auto"
     day_first: Choice = None
+    year_first: bool = False
+    last_year: Annotated[int, Number, Field(ge=100, le=9999)] = 2040
     group: Name | None = None
     time: Name | None = None
     folds: Annotated[Annotated[int, Field(ge=2, le=100)] | None, Number] = None
@@ -85,6 +96,23 @@ class DataConfig(Section):
     flip: bool = False
     erase: Probability = 0.0
     mixup: Annotated[NonNegative, Field(le=100)] = 0.0
+    legacy: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _earlier_formats_keep_their_reading(cls, given: Any) -> Any:
+        """Today's reading of the same file could give such a run other inputs and splits."""
+        is_earlier = isinstance(given, dict) and "header" not in given
+        return {"legacy": True} | given if is_earlier and given.keys() >= _ALWAYS_STORED else given
+
+    @property
+    def is_table(self) -> bool:
+        """It holds without the data, which a trained model may no longer have."""
+        path = os.path.expanduser(self.dataset or "")
+        if form := table_form(path):
+            return form != "lines" or bool(self.target)
+        is_folder = os.path.isdir(path) or (os.path.isabs(path) and not os.path.exists(path))
+        return bool(self.target) and is_folder and not is_arrays(path)
 
     @model_validator(mode="after")
     def _can_work_together(self) -> Self:
@@ -107,28 +135,28 @@ class DataConfig(Section):
         dataset, has_field = self.dataset, bool(self.text_field)
         if model.stem == "tokens":
             is_other = is_arrays(dataset) or dataset in ("digits", "fashion_mnist")
-            if is_other or (is_table(dataset) and not is_parquet(dataset)):
+            if is_other or table_form(dataset) in ("delimited", "workbook"):
                 raise ValueError(
                     "This model reads text. Give --dataset a text file, a folder of them, or a "
                     ".jsonl or Parquet file."
                 )
-        elif has_field or names_a_text(dataset):
-            raise ValueError(SEES_LATER_TOKENS.format(f"model.stem={model.stem}"))
-        for_tables = ["target", "ignore", "categorical", "missing", "group", "time"]
+        elif has_field or (names_a_text(dataset) and not self.is_table):
+            as_table = " To read a table, name its --target." * (table_form(dataset) == "lines")
+            raise ValueError(SEES_LATER_TOKENS.format(f"model.stem={model.stem}") + as_table)
+        for_tables = ["ignore", "categorical", "missing", "not_missing", "group", "time"]
         for_images = ["image_size", "stream", "permute_pixels"]
         for_images += ["shift", "flip", "erase", "mixup"] * self.augment
-        for_text = ["encoding", "evaluation_bytes"]
         if model.stem == "tokens":
-            what, foreign = "a text", [*for_images, *for_tables]
+            what, foreign = "a text", [*for_images, "target", *for_tables]
             foreign += ["train_examples", "label_noise", "folds"]
-        elif is_table(self.dataset):
-            what, foreign = "a table", [*for_images, *for_text]
+        elif self.is_table:
+            what, foreign = "a table", [*for_images, "evaluation_bytes"]
             if model.init_from:
                 raise ValueError("--init_from does not apply to a table. Leave it out.")
         else:
-            what, foreign = (
-                f"{self.dataset or 'the default data set'}, which is not a table",
-                [*for_tables, *for_text],
-            )
+            what = f"{dataset or 'the default data set'}, which is not a table"
+            # A data set of TFDS may have several labels.
+            has_one_label = is_arrays(dataset) or dataset in (None, "digits", "fashion_mnist")
+            foreign = [*["target"] * has_one_label, *for_tables, "encoding", "evaluation_bytes"]
         if used := [key for key in foreign if getattr(self, key)]:
             raise ValueError(f"data.{used[0]} does not apply to {what}. Leave it out.")

@@ -6,8 +6,9 @@ The kind chooses the defaults in configs/. Nothing is refused here: the loader d
 import contextlib
 import itertools
 import os
+import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +16,25 @@ import numpy as np
 
 from ffn_lab.errors import InputError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".parquet", ".pq")
 ARRAY_SUFFIXES = (".npz", ".npy")
 DEFAULT_TEXT = "tiny_shakespeare"
 _TEXT_FORMS = {
     "plain": (".txt", ".text", ".md", ".rst"),
     "lines": (".jsonl", ".ndjson"),
     "parquet": (".parquet", ".pq"),
+}
+_TABLE_FORMS = {
+    "delimited": (".csv", ".tsv", ".tab", ".csv.gz", ".tsv.gz", ".tab.gz"),
+    "lines": (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz"),
+    "parquet": _TEXT_FORMS["parquet"],
+    "workbook": (".xlsx",),
+}
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
+# The words for the arrays of a .npz file. The first that the file uses wins.
+_ARRAY_NAMES = {
+    "x": ("x", "images?", "imgs?", "inputs?", "features", "embeddings", "data"),
+    "y": ("y", "labels?", "targets?"),
 }
 _MAX_CHANNELS = 4
 _MIN_IMAGE_SIDE = 8
@@ -50,41 +63,70 @@ def visible_files(folder: Path) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
 
 
+def _first_files(dataset: object) -> list[Path]:
+    if dataset in (None, "digits", "fashion_mnist"):
+        return []
+    return list(itertools.islice(visible_files(Path(os.path.expanduser(str(dataset)))), 1000))
+
+
 def _holds_texts(dataset: object) -> bool:
     """A folder of images may have a README, or a caption for each image."""
-    if dataset in (None, "digits", "fashion_mnist"):
-        return False
-    first = list(itertools.islice(visible_files(Path(os.path.expanduser(str(dataset)))), 1000))
+    first = _first_files(dataset)
     return sum(map(names_a_text, first)) > 2 / 3 * len(first)
 
 
-def is_parquet(dataset: object) -> bool:
-    return text_form(dataset) == "parquet"
+def table_form(path: object) -> str | None:
+    """delimited, lines (of JSON), parquet or workbook, by a file's name. None for any other."""
+    name = str(path).strip().lower()
+    return next((form for form, ends in _TABLE_FORMS.items() if name.endswith(ends)), None)
 
 
 def is_table(dataset: object) -> bool:
-    return str(dataset).strip().lower().endswith(TABLE_SUFFIXES)
+    """Whether it can be read as one: a file by its name, or a folder of Parquet parts."""
+    if table_form(dataset):
+        return True
+    # Spark leaves _SUCCESS beside the parts, and people leave a README.
+    first = [p for p in _first_files(dataset) if p.name[0] != "_" and text_form(p) != "plain"]
+    return sum(table_form(path) == "parquet" for path in first) >= max(1, len(first) / 2)
 
 
 def is_arrays(dataset: object) -> bool:
     return str(dataset).strip().lower().endswith(ARRAY_SUFFIXES)
 
 
-def kind_of(dataset: object) -> str:
-    """text, table, vectors, signals, colour or images."""
+def kind_of(dataset: object, has_target: bool = False) -> str:
+    """text, table, vectors, signals, colour or images. JSON lines with a target are a table."""
+    if has_target and is_table(dataset):
+        return "table"
     if names_a_text(dataset) or _holds_texts(dataset):
         return "text"
     if is_table(dataset):
         return "table"
     if is_arrays(dataset):
-        with contextlib.suppress(InputError, StopIteration):
+        with contextlib.suppress(InputError, KeyError):
             found = headers(Path(os.path.expanduser(str(dataset))))
-            x = next(header for name, header in found.items() if name.lower() in ("x", "x_train"))
-            shape = example_shape(x)[0]
+            shape = example_shape(found[array_names(dataset, found)["x", "train"]])[0]
             if len(shape) < 3:
                 return "vectors" if len(shape) < 2 else "signals"
             return "colour" if shape[2] == 3 and min(shape[:2]) >= 32 else "images"
     return "colour" if str(dataset).strip().lower().startswith("cifar") else "images"
+
+
+def array_names(path: object, names: Iterable[str]) -> dict[tuple[str, str], str]:
+    """(x or y, a split) → its array's name, such as `x`, `X_val` or `train_images`."""
+    found: dict[tuple[str, str], str] = {}
+    split = f"({'|'.join(SPLIT_NAMES)})"
+    for part, words in _ARRAY_NAMES.items():
+        for word in words:
+            pattern = re.compile(rf"{word}(?:_?{split})?|{split}_?{word}", re.IGNORECASE)
+            matches = list(filter(None, map(pattern.fullmatch, names)))
+            for match in matches:
+                place = part, SPLIT_NAMES[(match[1] or match[2] or "train").lower()]
+                if found.setdefault(place, match[0]) != match[0]:
+                    raise InputError(f"{path} has both {found[place]} and {match[0]}. Keep one.")
+            if matches:
+                break
+    return found
 
 
 def headers(path: Path) -> dict[str, Header]:

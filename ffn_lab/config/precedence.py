@@ -4,8 +4,10 @@ Later wins: the schema's defaults, the recipe for the kind of data, the model's 
 what the user gave.
 """
 
+import os
 from pathlib import Path
 
+from ffn_lab.config import table_size
 from ffn_lab.config.kinds import kind_of
 from ffn_lab.config.model import SEES_LATER_TOKENS, TREES
 from ffn_lab.config.schema import Config
@@ -28,6 +30,8 @@ def resolve(given: Settings, *, in_study: bool = False) -> Config:
     config = validate(base | layered(given) | {"model.name": chosen["model.name"]})
     if kind == "text" and not config.model.window:  # Only now is a folder known to hold texts.
         raise InputError(SEES_LATER_TOKENS.format(f"model.stem={config.model.stem}"))
+    if kind == "table":
+        table_size.check_early(Path(os.path.expanduser(str(config.data.dataset))))
     return config
 
 
@@ -36,7 +40,8 @@ def kind_given(given: Settings) -> str:
     name = given.get("model.name")
     stem = given.get("model.stem") or (name and _preset_file(name).get("model.stem"))
     is_text = str(stem).lower() == "tokens" or given.get("data.text_field")
-    return "text" if is_text else kind_of(given.get("data.dataset"))
+    has_target = given.get("data.target") is not None
+    return "text" if is_text else kind_of(given.get("data.dataset"), has_target)
 
 
 def preset(name: object, kind: str = "images") -> Settings:

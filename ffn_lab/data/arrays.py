@@ -1,35 +1,27 @@
 """A .npz file of vectors, signals or images."""
 
 import math
-import re
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 from ffn_lab.config import DataConfig, kinds
-from ffn_lab.data import targets
+from ffn_lab.data import rounding, targets
 from ffn_lab.data.rows import InMemory, Source, Split
 from ffn_lab.errors import InputError, first_line
 from ffn_lab.records.spec import DataSpec, dimensions
 
 MAX_BYTES = 8 * 2**30
-_MOST_NUMBERED_CLASSES = 1000
-_NAME = re.compile(r"([xy])(?:_(train|val|valid|validation|test))?")
+_VALUES_TO_JUDGE_BY = 2**20
 
 
 class _Archive:
     """Every array is checked by its header before any is read."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.headers = path, kinds.headers(path)
-        self.names: dict[tuple[str, str], str] = {}  # (x or y, split) → the name in the file.
-        for name in self.headers:
-            if match := _NAME.fullmatch(name.lower()):
-                split = (match[2] or "train").replace("validation", "val").replace("valid", "val")
-                place = match[1], "validation" if split == "val" else split
-                if self.names.setdefault(place, name) != name:
-                    raise InputError(f"{path} has both {self.names[place]} and {name}. Keep one.")
+    def __init__(self, path: Path, offsets: tuple[float, ...] | None) -> None:
+        self.path, self.headers, self.offsets = path, kinds.headers(path), offsets
+        self.names = kinds.array_names(path, self.headers)
         size = sum(math.prod(h.shape) * max(h.dtype.itemsize, 1) for h in self.headers.values())
         limit = min(MAX_BYTES, psutil.virtual_memory().total // 3)
         if size > limit:
@@ -57,6 +49,7 @@ class _Archive:
             raise InputError(f"{name} in {self.path} is damaged: {first_line(error)}.") from None
 
     def inputs(self, name: str, known: DataSpec | None) -> np.ndarray:
+        """The first array that is read sets `offsets`, unless they are given."""
         x, where = self.read(name), f"{name} in {self.path}"
         if x.dtype.kind not in "biuf" or x.ndim > 4:
             raise InputError(
@@ -72,6 +65,10 @@ class _Archive:
                 f"{dimensions(shape)}."
             )
         x = (np.moveaxis(x, 1, -1) if channels_first else x).reshape(len(x), *shape)
+        if self.offsets is None:
+            self.offsets = _offsets(x, where)
+        if self.offsets:
+            x = np.subtract(_finite(x, where), self.offsets, out=np.empty(x.shape, np.float32))
         if x.dtype != np.uint8:
             with np.errstate(over="ignore"):
                 x = _finite(x.astype(np.float32, copy=False), where)
@@ -98,13 +95,14 @@ class _Archive:
 
 
 def load(path: Path, config: DataConfig, known: DataSpec | None) -> Source:
-    archive = _Archive(path)
-    splits = [s for s in ("train", "validation", "test") if {("x", s), ("y", s)} & {*archive.names}]
-    is_paired = all((part, split) in archive.names for part in "xy" for split in splits)
+    archive = _Archive(path, known.offsets if known else () if config.legacy else None)
+    splits = [s for s in ("train", "validation", "test") if ("y", s) in archive.names]
+    is_paired = all(("x", split) in archive.names for split in splits)
     if not (splits and is_paired and (known or "train" in splits)):
         raise InputError(
             f"{path} holds {', '.join(archive.headers) or 'no array'}. It needs x and y; or "
-            "x_train and y_train, with x_test and y_test, and x_val and y_val, if you have them."
+            "x_train and y_train, with x_test and y_test, and x_val and y_val, if you have them. "
+            "Names such as train_images and train_labels do too."
         )
     names = [(archive.names["x", split], archive.names["y", split]) for split in splits]
     xs, ys = [archive.inputs(x, known) for x, _ in names], [archive.targets(y) for _, y in names]
@@ -117,10 +115,13 @@ def load(path: Path, config: DataConfig, known: DataSpec | None) -> Source:
                 f"shape or type of a row: {dimensions(x.shape[1:])} of {x.dtype}, against "
                 f"{dimensions(xs[0].shape[1:])} of {xs[0].dtype}."
             )
-    labels, classes = _labels(path, np.concatenate(ys), targets.task_of(config.task, known))
-    parts = np.split(labels, np.cumsum([len(y) for y in ys])[:-1])
+    task = targets.task_of(config.task, known)
+    target = _target(f"{names[0][1]} in {path.name}", np.concatenate(ys), task, config)
+    parts = np.split(target.labels, np.cumsum([len(y) for y in ys])[:-1])
     found = [Split.whole(InMemory(x), y) for x, y in zip(xs, parts, strict=True)]
-    notes = []
+    notes = list(target.notes)
+    for (_, split), name in archive.names.items():
+        notes += [f"{name} has no labels, and is passed over."] * (split not in splits)
     if unused := [name for name in archive.headers if name not in archive.names.values()]:
         notes.append(f"Not read: {', '.join(unused)}.")
     if (stored := archive.headers[names[0][0]].shape[1:]) not in (xs[0].shape[1:], ()):
@@ -130,17 +131,19 @@ def load(path: Path, config: DataConfig, known: DataSpec | None) -> Source:
     return Source(
         path.name,
         str(path),
-        classes,
+        target.classes,
         found[0],
         others.get("validation"),
         others.get("test"),
+        offsets=archive.offsets or (),
         notes=tuple(notes),
+        cautions=target.cautions,
     )
 
 
 def inputs_for(path: Path, known: DataSpec) -> tuple[str, np.ndarray]:
-    """The array to predict from, and its name: x, else x_test, else the only one."""
-    archive = _Archive(path)
+    """The array to predict from, and its name: x_test, else x, else the only one."""
+    archive = _Archive(path, known.offsets)
     for name in archive.names.get(("x", "test")), archive.names.get(("x", "train")):
         if name:
             return name, archive.inputs(name, known)
@@ -150,13 +153,25 @@ def inputs_for(path: Path, known: DataSpec) -> tuple[str, np.ndarray]:
     return name, archive.inputs(name, known)
 
 
-def _labels(path: Path, y: np.ndarray, task: str) -> tuple[np.ndarray, tuple[str, ...]]:
+def _target(name: str, y: np.ndarray, task: str, config: DataConfig) -> targets.Target:
     if y.dtype.kind != "U":
-        return targets.from_numbers(y, task, min(_MOST_NUMBERED_CLASSES, max(20, len(y) // 5)))
+        most = min(targets.MOST_NUMBERED_CLASSES, max(targets.USUAL_CLASSES, len(y) // 5))
+        return targets.from_numbers(name, y, task, most)
     if task == "regression":
-        raise InputError(f"A regression needs numbers, and the targets in {path} are text.")
-    names, codes = np.unique(y, return_inverse=True)
-    return targets.from_names(names.tolist(), codes)
+        raise InputError(f"A regression needs numbers, and {name} holds text.")
+    texts, codes = np.unique(y, return_inverse=True)
+    return targets.from_names(name, texts.tolist(), codes, config.case_sensitive)
+
+
+def _offsets(x: np.ndarray, where: str) -> tuple[float, ...]:
+    """For each channel, by a sample of the rows."""
+    if np.can_cast(x.dtype, np.float32):
+        return ()
+    sample = x[:: 1 + min(len(x) // 100, x.size // _VALUES_TO_JUDGE_BY)].astype(np.float64)
+    if not (np.abs(sample) <= 1e30).all():
+        _finite(x, where)
+    offsets = tuple(map(rounding.offset, sample.reshape(-1, x.shape[-1]).T))
+    return offsets if any(offsets) else ()
 
 
 def _finite(values: np.ndarray, where: str) -> np.ndarray:

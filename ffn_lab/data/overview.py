@@ -29,8 +29,8 @@ def lines(data: Dataset) -> list[str]:
         )
     )
     details = data.notes if spec.tokens else [_target(data), *_columns(spec), *data.notes]
-    indents = {"initial_indent": "  ", "subsequent_indent": "    "}
-    return [first, *(textwrap.fill(line, 100, **indents) for line in details)]  # type: ignore[arg-type]
+    indented = textwrap.TextWrapper(100, "  ", "    ", break_on_hyphens=False)
+    return [first, *map(indented.fill, details)]
 
 
 def _target(data: Dataset) -> str:
@@ -57,6 +57,11 @@ def _columns(spec: DataSpec) -> list[str]:
 
 def _column(column: Column) -> str:
     facts = [f"{len(set(column.levels) - {''}):,} levels"] * (column.kind == "category")
+    if notation := column.notation:
+        facts += [f"in {notation.unit}"] * bool(notation.unit)
+        facts += ["decimal comma"] * (notation.decimal == ",")
+        if notation.day_first is not None:
+            facts.append(f"{'day' if notation.day_first else 'month'} first")
     facts += ["some missing"] * column.has_missing
     return f"{column.name} ({', '.join(facts)})" if facts else column.name
 

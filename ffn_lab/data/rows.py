@@ -14,7 +14,7 @@ import psutil
 import tensorflow as tf
 
 from ffn_lab.errors import RunError
-from ffn_lab.records.spec import DataSpec
+from ffn_lab.records.spec import DataSpec, Notation, Tones
 
 if TYPE_CHECKING:
     from ffn_lab.data.tables.columns import Features
@@ -77,6 +77,7 @@ class Split:
     index: np.ndarray
     labels: np.ndarray
     token_bytes: np.ndarray | None = None  # For a text, the size of each token of its vocabulary.
+    hashes: np.ndarray | None = None  # Of each of the source's rows, if they are streamed.
 
     @classmethod
     def whole(cls, rows: Rows, labels: np.ndarray, index: np.ndarray | None = None) -> "Split":
@@ -119,6 +120,10 @@ class Source:
     test: Split | None = None
     features: "Features | None" = None  # A table's.
     target: str | None = None
+    target_notation: Notation | None = None
+    offsets: tuple[float, ...] = ()  # What has been taken off each channel of an array.
+    tones: Tones | None = None
+    is_nameless: bool = False  # Whether its format has no place for the classes' names.
     units: np.ndarray | None = None  # Each row's group or time.
     notes: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()

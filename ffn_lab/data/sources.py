@@ -93,8 +93,12 @@ def read(
 ) -> Source:
     """Any data set but a text, by its canonical name."""
     readers, path = readers or Readers(), Path(name)
-    if path.is_absolute() and not path.is_dir():
+    if path.is_absolute() and (not path.is_dir() or is_table(path)):
         return _file(path, config, known)
+    if path.is_absolute() and config.target:
+        raise InputError(
+            f"data.target does not apply to {name}, which is not a table. Leave it out."
+        )
     if config.task == "regression":
         raise InputError(f"{name} has classes. A regression needs a table or a .npz file.")
     if name == "digits":
@@ -120,8 +124,9 @@ def _file(path: Path, config: DataConfig, known: DataSpec | None) -> Source:
     if not is_table(path):
         raise InputError(
             f"{path} is not a kind of file that the lab reads. --dataset takes a table (.csv, "
-            ".tsv, .parquet), a .npz, .txt or .jsonl file, a folder or a name. Save a spreadsheet "
-            "as CSV, and unpack an archive. With --model=llama, any file is read as a text."
+            ".tsv, .jsonl, .parquet, .xlsx), a .npz or .txt file, a folder or a name. Save another "
+            "spreadsheet as CSV, and unpack an archive. With --model=llama, any file is read as a "
+            "text."
         )
     from ffn_lab.data.tables import source as table
 

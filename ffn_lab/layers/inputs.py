@@ -1,4 +1,4 @@
-"""The preprocessor that a saved model starts with."""
+"""The layers between raw values and the core of a saved model."""
 
 import math
 from collections.abc import Sequence
@@ -56,3 +56,29 @@ class Standardize(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         names = ("mean", "std", "permute", "limits")
         return super().get_config() | {name: getattr(self, name) for name in names}
+
+
+@parts.serializable
+class Shift(keras.layers.Layer):
+    """y = x · scale + offset, worked out in float64 and returned in the layer's dtype.
+
+    It takes numbers such as Unix times, which float32 would round together, to and from the model.
+    """
+
+    def __init__(self, offset: Sequence[float], scale: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**{"dtype": "float32"} | kwargs | {"autocast": False})
+        self.offset = tuple(offset)
+        self.scale = scale
+
+    def call(self, x: Tensor) -> Tensor:
+        # Python's operators, since those of `keras.ops` turn float64 into float32.
+        scale, offset = (
+            ops.convert_to_tensor(np.array(value), "float64") for value in (self.scale, self.offset)
+        )
+        return ops.cast(ops.cast(x, "float64") * scale + offset, self.compute_dtype)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"offset": self.offset, "scale": self.scale}

@@ -66,6 +66,7 @@ class ColumnInput(Record):
     name: str
     column: str
     kind: str
+    dtype: str
     values: str
 
 

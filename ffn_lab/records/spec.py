@@ -2,13 +2,33 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Literal
 
+from ffn_lab.config import DataConfig
 from ffn_lab.records.base import Omitted, Record
 from ffn_lab.records.run import Metric
 
 # How people write "no value", as `key` spells them.
 MISSING = ("", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "?", "\\n")
+# The most that float32 may round off a number, in standard deviations of its column.
+ROUNDING = 1e-3
+
+
+class Notation(Record):
+    """How the training file wrote a column's numbers or dates. New files are read in that way."""
+
+    decimal: Omitted[Literal[".", ","]] = None  # None if nothing in the file showed it.
+    day_first: Omitted[bool] = None
+    unit: str | None = ""  # Such as kg, $ or %. None if the column mixed several.
+
+
+class Tones(Record):
+    """How image files become bytes."""
+
+    darkest: int = 0  # The values of a 16-bit image that become 0 and 255.
+    brightest: int = 65535
+    background: int = 255  # The grey behind transparent areas.
 
 
 class Column(Record):
@@ -18,6 +38,8 @@ class Column(Record):
     kind: Literal["number", "date", "category"]
     levels: tuple[str, ...] = ()  # Keys. The empty one stands for a missing value.
     has_missing: bool = False  # In the training split.
+    notation: Omitted[Notation] = None  # Formats 1 to 3 have none.
+    spellings: tuple[str, ...] = ()  # The file's texts that an export cannot make keys of itself.
 
 
 class DataSpec(Record):
@@ -26,6 +48,9 @@ class DataSpec(Record):
     A regression has no classes, and its labels are standardised. A table's row is one number a
     column: a value, NaN if that is missing, or a category's code. `fingerprint` changes with the
     training data, so that a resume can tell.
+
+    Where float32 would round a channel's values together, its entry in `offsets` is taken off
+    first. `mean` is that of what remains.
     """
 
     name: str
@@ -35,10 +60,13 @@ class DataSpec(Record):
     unbalanced: bool = False
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    offsets: tuple[float, ...] = ()
+    tones: Omitted[Tones] = None
     tokens: str | None = None  # How a text was cut. Its classes are then the vocabulary.
     separator: Omitted[int] = None  # The token between documents. It is never scored.
     columns: tuple[Column, ...] = ()
-    target: str | None = None  # A table's column.
+    target: str | None = None  # A table's column, or one of several labels in TFDS.
+    target_notation: Omitted[Notation] = None
     target_mean: float = 0.0
     target_std: float = 1.0
     fingerprint: str = ""
@@ -75,9 +103,24 @@ class DataSpec(Record):
 _TAKEN_NAMES = ("core", "preprocess", "self", "columns", "units")
 
 
-def key(name: str) -> str:
+def key(name: str, case_sensitive: bool = False) -> str:
     """What two spellings of a column, a class or a category have in common."""
-    return " ".join(unicodedata.normalize("NFKC", name).lower().split())
+    name = unicodedata.normalize("NFKC", name)
+    return " ".join((name if case_sensitive else name.lower()).split())
+
+
+def places(wanted: Iterable[str], names: Iterable[str]) -> list[int | None]:
+    """Where each wanted name is among `names`. Its spelling matters only where it must."""
+    exact = {name: place for place, name in enumerate(names)}
+    loose: dict[str, int | None] = {}
+    for name, place in exact.items():
+        loose[key(name)] = None if key(name) in loose else place
+    return [exact.get(name, loose.get(key(name))) for name in wanted]
+
+
+def missing_categories(config: DataConfig) -> set[str]:
+    """The keys that stand for no value in a column of categories."""
+    return {*MISSING, *map(key, config.missing)} - set(map(key, config.not_missing)) | {""}
 
 
 def dimensions(shape: tuple[int, ...]) -> str:

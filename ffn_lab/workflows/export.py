@@ -10,15 +10,9 @@ import tensorflow as tf
 from ffn_lab.config import Config
 from ffn_lab.records import files
 from ffn_lab.records.answers import ArrayInput, ColumnInput, Export, Interface
-from ffn_lab.records.spec import DataSpec
+from ffn_lab.records.spec import Column, DataSpec
 from ffn_lab.training import cluster
 from ffn_lab.workflows.trained import Origin, load
-
-_COLUMN_VALUES = {
-    "number": "a number; NaN if missing",
-    "date": "days since 1970-01-01 UTC; NaN if missing",
-    "category": "text without spaces around it, in any letter case; empty if missing",
-}
 
 
 def export(origin: Origin, config: Config, output: Path) -> Export:
@@ -40,7 +34,7 @@ def export(origin: Origin, config: Config, output: Path) -> Export:
     archive.track(model)
     archive.add_endpoint("serve", lambda inputs: model(inputs), [signature])
     archive.add_endpoint("predict", answers, [signature])
-    interface = _interface(spec)
+    interface = _interface(spec, signature, config.data.case_sensitive)
     with files.writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=output.parent) as partial:
@@ -56,12 +50,28 @@ def export(origin: Origin, config: Config, output: Path) -> Export:
     return Export(output=str(output), **dict(interface))
 
 
-def _interface(spec: DataSpec) -> Interface:
+def _interface(spec: DataSpec, signature: Any, case_sensitive: bool) -> Interface:
     columns = [
         ColumnInput(
-            name=name, column=column.name, kind=column.kind, values=_COLUMN_VALUES[column.kind]
+            name=name,
+            column=column.name,
+            kind=column.kind,
+            dtype=signature[name].dtype.name,
+            values=_values(column, case_sensitive),
         )
         for name, column in zip(spec.input_names, spec.columns, strict=True)
     ]
-    whole = [ArrayInput(shape=[None, *spec.input_shape], dtype=spec.input_dtype)]
+    shape = [None, *spec.input_shape]
+    whole = [] if columns else [ArrayInput(shape=shape, dtype=signature.dtype.name)]
     return Interface(inputs=columns or whole, target=spec.target, classes=list(spec.classes))
+
+
+def _values(column: Column, case_sensitive: bool) -> str:
+    if column.kind == "category":
+        case = "training's" if case_sensitive else "any"
+        return f"text without spaces around it, in {case} letter case; empty if missing"
+    if column.kind == "date":
+        return "days since 1970-01-01 UTC; NaN if missing"
+    unit = column.notation.unit if column.notation else None
+    what = "a fraction, as 0.12 for 12%" if unit == "%" else f"a number{f' in {unit}' * bool(unit)}"
+    return f"{what}; NaN if missing"

@@ -59,7 +59,11 @@ def predict(origin: Origin, config: Config, paths: Sequence[Path]) -> Prediction
 def _read(path: Path, config: Config, spec: DataSpec) -> _Inputs:
     size = config.train.batch_size
     if bool(spec.columns) != is_table(path):
-        what = "a table (.csv, .tsv, .parquet)" if spec.columns else "images or .npz files"
+        what = (
+            "a table (.csv, .tsv, .jsonl, .parquet, .xlsx)"
+            if spec.columns
+            else "images or .npz files"
+        )
         raise InputError(f"The model reads {what}, unlike {path}.")
     if spec.columns:
         from ffn_lab.data.tables import source as table
@@ -67,7 +71,7 @@ def _read(path: Path, config: Config, spec: DataSpec) -> _Inputs:
         features, notes = table.features_for(path, config.data, spec)
         for note in (*notes, *features.unseen(spec.columns)):
             warn(f"{path}: {note}")
-        x = features.matrix(spec.columns)
+        x = features.matrix(spec)
         names = [f"{path}, {features.place(row)}" for row in range(len(x))]
     elif is_arrays(path):
         name, x = arrays.inputs_for(path, spec)
@@ -85,6 +89,7 @@ def _images(path: Path, spec: DataSpec, size: int) -> _Inputs:
     for caution in image_files.skipped(others):
         warn(caution)
     batches = (
-        image_files.read_all(files[at : at + size], shape) for at in range(0, len(files), size)
+        image_files.read_all(files[at : at + size], shape, spec.tones)
+        for at in range(0, len(files), size)
     )
     return _Inputs(list(map(str, files)), batches)

@@ -61,7 +61,7 @@ def test_given_splits_are_kept(tmp_path):
     ("arrays", "cause"),
     [
         ({"a": X}, "holds a. It needs x and y"),
-        ({"x": X, "y": Y, "x_test": X}, "It needs x and y"),
+        ({"x": X, "y": Y, "y_test": Y}, "It needs x and y"),
         ({"x": X, "y": Y[:9]}, "x has 40 rows and y 9"),
         ({"x": X, "y": 0 * Y}, "one class only"),
         ({"x": np.where(np.arange(40)[:, None] == 7, np.inf, X), "y": Y}, "Row 7 of x"),

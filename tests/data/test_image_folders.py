@@ -56,7 +56,7 @@ def test_images_come_out_upright_on_white_and_in_eight_bits(tmp_path):
     ink[..., 3] = 255 - upright
     Image.fromarray(ink).save(tmp_path / "alpha.png")
     for name in ("turned", "deep", "alpha"):
-        assert image_files.stored_shape(tmp_path / f"{name}.png")[:2] == (4, 6)
+        assert image_files.header(tmp_path / f"{name}.png")[:2] == (4, 6)
         assert (image_files.read(tmp_path / f"{name}.png", (4, 6, 1))[..., 0] == upright).all()
 
 

@@ -143,7 +143,7 @@ def test_what_is_ambiguous_or_wrong_is_refused_by_line(tmp_path, texts, delimite
         (CLEAN, {"target": "price"}, "no column price, the target. Its columns are: size"),
         (CLEAN, {"ignore": "id"}, "no column id"),
         (CLEAN.replace("=small", "LARGE"), {}, "one class only"),
-        (CLEAN.replace("town", "Rent"), {}, "two columns named rent"),
+        (CLEAN.replace("town", "rent"), {}, "two columns named rent"),
         (CLEAN + "1,2\n", {}, "line 242 has 2 value(s), and the header has 6"),
         (CLEAN + "1,2,3,4,5,6,7\n", {}, "line 242 has 7 value(s)"),
         (CLEAN + '1,"Bonn,3,4,5,6\n', {}, "line 242"),

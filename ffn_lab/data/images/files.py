@@ -1,4 +1,4 @@
-"""Image files as arrays: upright, on white, and of one size."""
+"""Image files as arrays: upright, opaque, in eight bits and of one size."""
 
 import contextlib
 import os
@@ -7,11 +7,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from ffn_lab.errors import InputError, first_line
+from ffn_lab.records.spec import Tones
 from ffn_lab.system.startup import usable_cores
 
 MAX_PIXELS = 80_000_000
@@ -20,6 +22,7 @@ SUFFIXES += (".tiff", ".webp", ".avif", ".pgm", ".ppm", ".pbm")
 # By content, whatever the suffix. Some of Pillow's other formats start other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
+_USUAL_TONES = Tones()
 _MAX_THREADS, _MAX_QUEUED = 16, 1024
 _SECONDS_WORTH_A_THREAD = 5e-4  # A quicker image is mostly Python, and threads would slow it down.
 
@@ -57,23 +60,34 @@ def skipped(others: list[Path]) -> tuple[str, ...]:
     ) * bool(others)
 
 
-def stored_shape(path: Path) -> tuple[int, int, int]:
-    """Height, width and 1 or 3 channels, from the file's header."""
-    with _opened(path) as image:
-        # Asking a PNG for its EXIF would decode it.
+class Header(NamedTuple):
+    height: int
+    width: int
+    channels: int  # 1 or 3.
+    is_deep: bool  # Whether it has more than eight bits.
+    has_transparency: bool
+
+
+def header(path: Path, legacy: bool = False) -> Header:
+    with opened(path) as image:
+        # Asking a PNG for its EXIF would decode it. Pillow gives a TIFF's size turned already.
         has_exif = image.format != "PNG" or "exif" in image.info
+        has_exif &= image.format != "TIFF" or legacy
         is_turned = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         height, width = image.size if is_turned else image.size[::-1]
-        return height, width, 1 if image.mode in _GREY_MODES else 3
+        channels = 1 if image.mode in _GREY_MODES else 3
+        return Header(height, width, channels, image.mode[0] == "I", image.has_transparency_data)
 
 
-def read_all(paths: Sequence[Path], shape: tuple[int, ...]) -> np.ndarray:
+def read_all(
+    paths: Sequence[Path], shape: tuple[int, ...], tones: Tones | None = None
+) -> np.ndarray:
     """Pillow lets go of the interpreter while it decodes and resizes, so threads share the work."""
     images = np.empty((len(paths), *shape), np.uint8)
 
     def timed(place: int) -> float:
         began = time.perf_counter()
-        images[place] = read(paths[place], shape)
+        images[place] = read(paths[place], shape, tones)
         return time.perf_counter() - began
 
     first, rest = range(len(paths))[:2], range(len(paths))[2:]
@@ -86,36 +100,41 @@ def read_all(paths: Sequence[Path], shape: tuple[int, ...]) -> np.ndarray:
     return images
 
 
-def read(path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    height, width, channels = shape
-    with _opened(path) as file:
+def read(path: Path, shape: tuple[int, ...], tones: Tones | None = None) -> np.ndarray:
+    (height, width, channels), tones = shape, tones or _USUAL_TONES
+    with opened(path) as file:
         file.draft(
             None, (2 * max(height, width),) * 2
         )  # A large JPEG decodes at a part of its size.
         image = ImageOps.exif_transpose(file)
         if image.mode.startswith("I"):
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            above = np.asarray(image, np.int64).clip(tones.darkest, tones.brightest) - tones.darkest
+            levels = above * 256 // (tones.brightest - tones.darkest + 1)
+            image = Image.fromarray(levels.astype(np.uint8))
         elif image.mode == "F":
             raise ValueError("its values are floats of no known range; put them in a .npz file")
         if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
+            background = Image.new("RGBA", image.size, (*[tones.background] * 3, 255))
+            image = Image.alpha_composite(background, image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
         return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     try:
         if not path.is_file():
             raise ValueError("there is no such file")
-        with Image.open(path, formats=_FORMATS) as image:
+        # Given a name, Pillow maps an uncompressed file into memory, and scrambles a turned TIFF.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
         raise InputError(f"{path} has over {MAX_PIXELS:,} pixels, the limit. Shrink it.") from None
     except Exception as error:  # Pillow's decoders raise many kinds.
+        is_unknown = isinstance(error, Image.UnidentifiedImageError)
+        cause = "its format is not known" if is_unknown else first_line(error)
         raise InputError(
-            f"The image {path} cannot be read: {first_line(error)}. Replace or remove it."
+            f"The image {path} cannot be read: {cause}. Replace or remove it."
         ) from None

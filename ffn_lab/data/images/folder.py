@@ -2,52 +2,56 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from ffn_lab.config import DataConfig
-from ffn_lab.data import targets
+from ffn_lab.data import repeats, targets
 from ffn_lab.data.images import files as image_files
+from ffn_lab.data.images import layout
+from ffn_lab.data.images import tones as image_tones
 from ffn_lab.data.rows import DEFAULT_IMAGE_SIZE, InMemory, Readers, Rows, Source, Split
 from ffn_lab.errors import InputError
-from ffn_lab.records.spec import DataSpec, dimensions, key
+from ffn_lab.records.spec import DataSpec, Tones, dimensions, key, places
 
 _LARGEST_KEPT_SIDE = 128
 _SCAN_BATCH = 256
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
 
 
 def load(folder: Path, config: DataConfig, readers: Readers, known: DataSpec | None) -> Source:
     others: list[Path] = []
-    found = {
-        split: images
-        for split, place in _split_folders(folder, others).items()
-        if (images := _labelled(place, others))
-    }
+    found = layout.labelled(folder, others, config.legacy)
     if "train" not in found:
         raise InputError(
             f"{folder} has no images in folders of classes, such as cat/1.png or train/cat/1.png, "
             "and no IDX files."
         )
-    names = [name for images in found.values() for name in images.values()]
-    spellings, codes = np.unique(names, return_inverse=True)
-    labels, classes = targets.from_names(spellings.tolist(), codes)
+    labels, classes = _labels(found, config.legacy)
     paths = [path for images in found.values() for path in images]
-    taught = set(map(key, found["train"].values()))
-    if not known and (untaught := [name for name in classes if key(name) not in taught]):
-        raise InputError(f"The class {untaught[0]} has no images in the training folder.")
-    shape, notes = _shape(paths, config.image_size, known)
-    stream = readers.should_stream(config.stream, len(paths) * math.prod(shape))
-    rows = (
-        _streamed(paths, shape, readers) if stream else InMemory(image_files.read_all(paths, shape))
-    )
-    places = np.split(np.arange(len(paths)), np.cumsum([len(f) for f in found.values()])[:-1])
+    borders = np.cumsum([len(images) for images in found.values()])[:-1]
+    indices = dict(zip(found, np.split(np.arange(len(paths)), borders), strict=True))
+    if not known and len(untaught := np.setdiff1d(labels, labels[indices["train"]])):
+        raise InputError(f"The class {classes[untaught[0]]} has no images in the training folder.")
+    notes: tuple[str, ...] = ()
+    if known:
+        shape, tones = shape_for(known), known.tones
+    else:
+        headers = {path: image_files.header(path, config.legacy) for path in paths}
+        tones, on_tones = image_tones.fit(
+            {p: headers[p] for p in found["train"] if not config.legacy}
+        )
+        shape, on_shape = _shape({header[:3] for header in headers.values()}, config.image_size)
+        notes = (*on_shape, *on_tones)
+    rows: Rows = Files(paths, shape, tones)
+    if readers.should_stream(config.stream, len(paths) * math.prod(shape)):
+        hashes = _scan(rows, len(paths), readers)
+    else:
+        rows, hashes = InMemory(image_files.read_all(paths, shape, tones)), None
     splits = {
-        split: Split.whole(rows, labels[own], index=own)
-        for split, own in zip(found, places, strict=True)
+        split: replace(Split.whole(rows, labels[own], index=own), hashes=hashes)
+        for split, own in indices.items()
     }
     return Source(
         folder.name,
@@ -56,58 +60,31 @@ def load(folder: Path, config: DataConfig, readers: Readers, known: DataSpec | N
         splits["train"],
         splits.get("validation"),
         splits.get("test"),
+        tones=tones,
         notes=notes,
-        cautions=image_files.skipped(others),
+        cautions=(*image_files.skipped(others), *layout.doubts(found["train"], folder)),
     )
 
 
-def _entries(folder: Path, others: list[Path]) -> list[Path]:
-    """The folders in a folder. Its files go to `others`."""
-    try:
-        entries = sorted(path for path in folder.iterdir() if not image_files.is_hidden(path.name))
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from None
-    others += [path for path in entries if not path.is_dir()]
-    return [path for path in entries if path.is_dir()]
-
-
-def _split_folders(folder: Path, others: list[Path]) -> dict[str, Path]:
-    inner = _entries(folder, [])
-    if len(inner) == 1 and key(inner[0].name) == key(folder.name):  # As an archive unpacks.
-        _entries(folder, others)
-        folder, inner = inner[0], _entries(inner[0], [])
-    if "train" not in [_SPLITS.get(key(path.name)) for path in inner] or not any(
-        _entries(path, []) for path in inner if key(path.name) in _SPLITS
-    ):
-        return {"train": folder}  # A class may be named train.
-    splits: dict[str, Path] = {}
-    for path in _entries(folder, others):
-        if (split := _SPLITS.get(key(path.name))) is None:
-            others.append(path)
-        elif splits.setdefault(split, path) != path:
-            raise InputError(f"{folder} has both {splits[split].name} and {path.name}. Keep one.")
-    return splits
-
-
-def _labelled(folder: Path, others: list[Path]) -> dict[Path, str]:
-    """Each image's class."""
-    labelled: dict[Path, str] = {}
-    for class_folder in _entries(folder, others):
-        images, strays = image_files.under(class_folder)
-        if not images:
-            raise InputError(f"The class folder {class_folder} has no images. Fill or remove it.")
-        others += strays
-        labelled |= dict.fromkeys(images, class_folder.name)
-    return labelled
+def _labels(found: dict[str, dict[Path, str]], legacy: bool) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each training folder is a class. Another split may spell its name in another way."""
+    names = [name for images in found.values() for name in images.values()]
+    spellings, codes = np.unique(names, return_inverse=True)
+    texts: list[str] = spellings.tolist()
+    if legacy:
+        merged = targets.from_names("the folders", texts, codes)
+        return merged.labels, merged.classes
+    taught = list(dict.fromkeys(found["train"].values()))
+    matched = zip(texts, places(texts, taught), strict=True)
+    texts = [text if place is None else taught[place] for text, place in matched]
+    classes = tuple(sorted(set(texts), key=lambda name: (key(name), name)))
+    return np.array(places(texts, classes))[codes], classes
 
 
 def _shape(
-    paths: list[Path], size: tuple[int, ...] | None, known: DataSpec | None
+    shapes: set[tuple[int, int, int]], size: tuple[int, ...] | None
 ) -> tuple[tuple[int, ...], tuple[str, ...]]:
     """The shape that all images are given, and a note if that changes any."""
-    if known:
-        return shape_for(known), ()
-    shapes = {image_files.stored_shape(path) for path in paths}
     sizes = {shape[:2] for shape in shapes}
     if size is None:
         is_kept = len(sizes) == 1 and max(min(sizes)) <= _LARGEST_KEPT_SIDE
@@ -137,14 +114,17 @@ class Files:
 
     paths: list[Path]
     shape: tuple[int, ...]
+    tones: Tones | None
 
     def read(self, batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for indices in batches:
-            yield image_files.read_all([self.paths[i] for i in indices.tolist()], self.shape)
+            paths = [self.paths[index] for index in indices.tolist()]
+            yield image_files.read_all(paths, self.shape, self.tones)
 
 
-def _streamed(paths: list[Path], shape: tuple[int, ...], readers: Readers) -> Rows:
-    own = paths[readers.index :: readers.count]
-    for at in range(0, len(own), _SCAN_BATCH):  # A corrupt one is found now, not in the third hour.
-        image_files.read_all(own[at : at + _SCAN_BATCH], shape)
-    return Files(paths, shape)
+def _scan(rows: Rows, count: int, readers: Readers) -> np.ndarray | None:
+    """Finds a corrupt image now, and not in the third hour. One reader also gets their hashes."""
+    own = np.arange(readers.index, count, readers.count)
+    batches = (own[at : at + _SCAN_BATCH] for at in range(0, len(own), _SCAN_BATCH))
+    hashes = list(map(repeats.hashes, rows.read(batches)))
+    return np.concatenate(hashes) if readers.count == 1 else None

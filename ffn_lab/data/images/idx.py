@@ -100,9 +100,8 @@ def load(folder: Path, stream: bool | None, readers: Readers) -> Source:
             raise InputError(f"The images in {file.path} differ in size from the training images.")
         splits[split] = Split.whole(file.rows(streaming), labels.array())
     classes = tuple(map(str, range(1 + max(split.labels.max() for split in splits.values()))))
-    return Source(
-        folder.name, f"IDX files in {folder}", classes, splits["train"], test=splits.get("test")
-    )
+    train, test, origin = splits["train"], splits.get("test"), f"IDX files in {folder}"
+    return Source(folder.name, origin, classes, train, test=test, is_nameless=True)
 
 
 def _find(folder: Path) -> dict[str, dict[str, Path]]:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import rankdata
 
+from ffn_lab.data import rounding
 from ffn_lab.data.tables.values import Values
-from ffn_lab.records.spec import Column
+from ffn_lab.records.spec import Column, DataSpec, key
 
 _FEWEST_ROWS_TO_SUSPECT = 30
 _MOST_ROWS_TO_SUSPECT = 20_000
@@ -21,29 +22,46 @@ class Features:
     columns: list[Values]
     place: Callable[[int], str]  # Of a row in its file.
 
-    def fit(self, rows: np.ndarray) -> tuple[list[Column], list[float], list[float]]:
-        """The columns as these rows show them, with their means and standard deviations."""
-        columns, means, deviations = [], [], []
+    def fit(self, rows: np.ndarray) -> dict[str, object]:
+        """The fields of `DataSpec` that these rows decide."""
+        columns, means, deviations, offsets = [], [], [], []
+        marks = {values.notation.decimal for values in self.columns if values.notation} - {None}
         for values in self.columns:
-            own, missing = values.rows[rows], values.is_missing[rows]
+            own, missing, notation = values.rows[rows], values.is_missing[rows], values.notation
             # Levels that occur once share the code of unseen ones, which is so trained too.
             counts = (
                 np.bincount(own, minlength=len(values.levels)) if values.levels else np.zeros(0)
             )
             levels = [level for level, n in zip(values.levels, counts, strict=True) if n > 1]
-            facts = {"levels": levels, "has_missing": missing.any().item()}
+            # Whole numbers show no decimal mark. Later ones will have that of the other columns.
+            if values.kind == "number" and notation and len(marks) == 1:
+                notation = notation.model_copy(update={"decimal": next(iter(marks))})
+            kept = set(map(key, levels)) if values.spellings else set()
+            facts = {
+                "levels": levels,
+                "has_missing": missing.any().item(),
+                "notation": notation,
+                "spellings": [text for text in values.spellings if key(text) in kept],
+            }
             columns.append(
                 Column.model_validate({"name": values.name, "kind": values.kind} | facts)
             )
             numbers = own[~missing] if not values.levels and not missing.all() else np.zeros(1)
-            means.append(float(numbers.mean()))
+            offsets.append(rounding.offset(numbers) if notation else 0.0)
+            means.append(float(numbers.mean()) - offsets[-1])
             deviations.append(float(numbers.std()) if np.ptp(numbers) else 1.0)
-        return columns, means, deviations
+        offsets = offsets if any(offsets) else []
+        return {"columns": columns, "mean": means, "std": deviations, "offsets": offsets}
 
-    def matrix(self, columns: Sequence[Column]) -> np.ndarray:
-        matrix = np.empty((len(self.columns[0].rows), len(columns)), np.float32)
-        for index, (values, column) in enumerate(zip(self.columns, columns, strict=True)):
-            matrix[:, index] = _codes(values, column)[values.rows] if values.levels else values.rows
+    def matrix(self, spec: DataSpec) -> np.ndarray:
+        matrix = np.empty((len(self.columns[0].rows), len(spec.columns)), np.float32)
+        for index, (values, column) in enumerate(zip(self.columns, spec.columns, strict=True)):
+            if values.levels:
+                matrix[:, index] = _codes(values, column)[values.rows]
+            else:
+                matrix[:, index] = (
+                    values.rows - spec.offsets[index] if spec.offsets else values.rows
+                )
         return matrix
 
     def texts(self, rows: np.ndarray) -> tuple[list[str], list[list[str]]]:

@@ -1,6 +1,7 @@
 """A labelled image data set of TensorFlow Datasets."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,13 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from ffn_lab.config import DataConfig
+from ffn_lab.config.kinds import SPLIT_NAMES
+from ffn_lab.data import repeats
 from ffn_lab.data.rows import DEFAULT_IMAGE_SIZE, InMemory, Readers, Source, Split, Streamed
 from ffn_lab.data.tfds import download as tfds_download
 from ffn_lab.data.tfds.tfrecords import RecordFiles
-from ffn_lab.errors import InputError
+from ffn_lab.errors import InputError, either
+from ffn_lab.records.spec import places
 
 _SCAN_BATCH = 256
 
@@ -37,50 +41,71 @@ class _OtherRecords:
 
 def load(name: str, data_dir: str, config: DataConfig, offline: bool, readers: Readers) -> Source:
     builder = tfds_download.find_builder(name, data_dir)
-    _keys(builder)  # Refuses a data set of another kind before it is downloaded.
+    # A data set of another kind is refused before it is downloaded.
+    image, label, other_labels = _keys(builder, config)
     tfds_download.prepare(builder, offline)
-    decode, image_bytes = _decoder(builder, config.image_size)
+    decode, image_bytes = _decoder(builder, image, label, config.image_size)
     stream = readers.should_stream(
         config.stream, builder.info.splits.total_num_examples * image_bytes
     )
-    splits = {}
-    for split in ("train", "validation", "test"):
-        if split in builder.info.splits:
-            found = _scan(_records(builder, split), decode, stream, readers)
-            if found is not None:
-                splits[split] = found
+    splits: dict[str, Split] = {}
+    unread = []
+    # "validation" comes before "val", for a data set that has both.
+    for own in sorted(builder.info.splits, key=lambda own: own not in SPLIT_NAMES.values()):
+        split, found = SPLIT_NAMES.get(own), None
+        if split and split not in splits and (split == own or not config.legacy):
+            found = _scan(_records(builder, own), decode, stream, readers)
+        if split and found:
+            splits[split] = found
+        else:
+            unread.append(own)
     if "train" not in splits:
         raise InputError(
             f"{name} has no labelled split named train. It has: {', '.join(builder.info.splits)}."
         )
-    classes = tuple(builder.info.features[_keys(builder)[1]].names)
-    origin = f"TFDS, {builder.data_dir}"
+    notes = [f"Splits that are not read: {', '.join(unread)}."] * bool(unread)
+    if other_labels:
+        notes.append(f"The label is {label}. --target can name {either(other_labels[:20])}.")
     return Source(
-        name, origin, classes, splits["train"], splits.get("validation"), splits.get("test")
+        name,
+        f"TFDS, {builder.data_dir}",
+        tuple(builder.info.features[label].names),
+        splits["train"],
+        splits.get("validation"),
+        splits.get("test"),
+        target=label if other_labels else None,
+        notes=tuple(notes),
     )
 
 
-def _keys(builder: Any) -> tuple[str, str]:
-    """The names of the image and of its label."""
+def _keys(builder: Any, config: DataConfig) -> tuple[str, str, list[str]]:
+    """The names of the image, of its label, and of its other labels."""
     features = builder.info.features
     names = list(features) if isinstance(features, tfds.features.FeaturesDict) else []
-    preferred = [*(builder.info.supervised_keys or ()), "image", "label"]
-    names.sort(key=lambda name: name not in preferred)
-    image, label = (
-        next((name for name in names if isinstance(features[name], kind)), None)
+    supervised = builder.info.supervised_keys or ()
+    preferred = [*supervised, "image", "label"]
+    names.sort(key=lambda name: (name not in preferred, config.legacy or name not in supervised))
+    images, labels = (
+        [name for name in names if isinstance(features[name], kind)]
         for kind in (tfds.features.Image, tfds.features.ClassLabel)
     )
-    if image is None or label is None:
+    if not (images and labels):
         raise InputError(
             f"{builder.name} is not a data set of images with one class each. Try fashion_mnist, "
             "or for a set of texts add --model=llama."
         )
-    return image, label
+    is_plain = len(labels) == 1 or labels[0] in preferred or config.legacy
+    place = places([config.target], labels)[0] if config.target else 0 if is_plain else None
+    if place is None:
+        what = f"no label {config.target}" if config.target else "several labels"
+        raise InputError(f"{builder.name} has {what}. Set --target to {either(labels)}.")
+    return images[0], labels.pop(place), labels
 
 
-def _decoder(builder: Any, size: tuple[int, ...] | None) -> tuple[Callable[..., Any], int]:
+def _decoder(
+    builder: Any, image_key: str, label_key: str, size: tuple[int, ...] | None
+) -> tuple[Callable[..., Any], int]:
     """A function from a record to (image, label), and the bytes of one image."""
-    image_key, label_key = _keys(builder)
     feature = builder.info.features[image_key]
     features = tfds.features.FeaturesDict(
         {image_key: feature, label_key: builder.info.features[label_key]}
@@ -131,6 +156,7 @@ def _scan(
     if stream:
         batches = batches[readers.index :: readers.count]
     labels, kept = np.zeros(len(records), np.int64), np.empty(0)
+    hashes = np.zeros(len(records), np.uint64) if stream and readers.count == 1 else None
     decoded = Streamed(records.fetch, decode).read(batches)
     for indices in batches:
         try:
@@ -138,6 +164,8 @@ def _scan(
         except tf.errors.OpError:
             _name_the_corrupt(records, decode, indices)
             raise
+        if hashes is not None:
+            hashes[indices] = repeats.hashes(images)
         if not stream:
             if indices[0] == 0:
                 kept = np.empty((len(records), *images.shape[1:]), images.dtype)
@@ -149,7 +177,7 @@ def _scan(
     if (labels < 0).any():
         raise InputError(f"There is no label in {records.where(int(labels.argmin()))}.")
     rows = Streamed(records.fetch, lambda record: decode(record)[0]) if stream else InMemory(kept)
-    return Split.whole(rows, labels)
+    return replace(Split.whole(rows, labels), hashes=hashes)
 
 
 def _name_the_corrupt(

@@ -1,0 +1,38 @@
+"""Finds the examples that a data set holds more than once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ffn_lab.data.rows import InMemory, Split
+
+_BYTES_A_BATCH = 2**19
+
+
+def hashes(examples: np.ndarray) -> np.ndarray:
+    """64 bits for each example, which depend on all its bytes."""
+    content = np.ascontiguousarray(examples).reshape(len(examples), -1).view(np.uint8)
+    words = np.pad(content, ((0, 0), (0, -content.shape[1] % 8))).view(np.uint64)
+    words ^= words >> 32  # A product carries a change only to higher bits.
+    factors = np.random.RandomState(0).randint(2**63, size=words.shape[1], dtype=np.uint64)
+    return words @ (2 * factors + 1)
+
+
+def hashes_of(split: Split) -> np.ndarray | None:
+    """None for streamed examples that were not hashed when they were checked."""
+    if not isinstance(split.rows, InMemory):
+        return None if split.hashes is None else split.hashes[split.index]
+    array = split.rows.array
+    size = 1 + _BYTES_A_BATCH // array[0].nbytes
+    batches = (split.index[at : at + size] for at in range(0, len(split), size))
+    return np.concatenate([hashes(array[indices]) for indices in batches])
+
+
+def crossing(parts: Sequence[Split], found: Sequence[np.ndarray]) -> list[int]:
+    """For each split after the first, how many of its examples the first has, label and all."""
+    train, *held_out = (own ^ hashes(part.labels) for part, own in zip(parts, found, strict=True))
+    train.sort()
+    return [
+        int((train.take(np.searchsorted(train, own), mode="clip") == own).sum())
+        for own in map(np.sort, held_out)
+    ]

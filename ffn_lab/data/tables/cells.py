@@ -1,0 +1,102 @@
+"""What a table of any format is read into: named columns of text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ffn_lab.errors import InputError
+from ffn_lab.records.spec import key
+
+NO_HEADER = "If the file has no header, add --set data.header=false."
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column, as its distinct texts and each row's place among them."""
+
+    name: str
+    texts: pa.Array
+    codes: np.ndarray
+    is_typed: bool = False  # The file holds its numbers as such, so their decimal mark is a point.
+
+    @classmethod
+    def of(cls, name: str, values: pa.ChunkedArray, is_typed: bool = False) -> "Cells":
+        encoded = values.dictionary_encode(null_encoding="encode").combine_chunks()
+        texts, codes = encoded.dictionary.cast(pa.large_string()), encoded.indices
+        if pa.types.is_dictionary(values.type):
+            # It came encoded: its nulls have no text, and some of its texts may have no row.
+            used = codes.dictionary_encode(null_encoding="encode")
+            texts, codes = texts.take(used.dictionary), used.indices
+        return cls(name, pc.utf8_trim_whitespace(texts.fill_null("")), codes.to_numpy(), is_typed)
+
+    def text(self, row: int) -> str:
+        return str(self.texts[self.codes[row]].as_py())
+
+    def holds(self, text: str) -> bool:
+        return bool(pc.any(pc.equal(self.texts, text)).as_py())
+
+
+@dataclass(frozen=True)
+class TableFile:
+    path: Path
+    columns: list[Cells]
+    lines: np.ndarray  # Each row's line, or its number in a format that has no lines.
+    line_word: str = "line"
+    delimiter: str | None = None
+    notes: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [cells.name for cells in self.columns]
+
+    def place(self, row: int) -> str:
+        return f"{self.line_word} {self.lines[row]}"
+
+    def find(self, name: str) -> Cells | None:
+        place = position(name, self.names)
+        return None if place is None else self.columns[place]
+
+    def column(self, name: str, role: str) -> Cells:
+        if cells := self.find(name):
+            return cells
+        raise InputError(f"{self.path} has no column {name}, {role}. {self.listing()}")
+
+    def listing(self) -> str:
+        names = [name[:60] for name in self.names]
+        listed = f"Its columns are: {', '.join(names[:100])}{', ...' * (len(names) > 100)}."
+        return f"{listed} {NO_HEADER}" if self.header_like_a_row() else listed
+
+    def header_like_a_row(self) -> list[Cells]:
+        """The columns whose names could be their values, if that is so of most."""
+        numbers = {n: float(n.replace(",", ".")) for n in self.names if _NUMBER.fullmatch(n)}
+        # Columns may be named for years or places in a row, which go up.
+        if all(map(str.isdecimal, numbers)) and (np.diff(list(numbers.values())) > 0).all():
+            numbers = {}
+        alike = [
+            cells
+            for cells in self.columns
+            if (cells.name in numbers if _NUMBER.fullmatch(cells.name) else cells.holds(cells.name))
+        ]
+        return alike if 2 * len(alike) > len(self.columns) else []
+
+
+def position(name: str, names: Sequence[str]) -> int | None:
+    """Letter case, and spaces against underscores, matter only where they must."""
+    if name in names:
+        return names.index(name)
+    for spelling in (key, letters):
+        matches = [at for at, own in enumerate(names) if spelling(own) == spelling(name)]
+        if len(matches) == 1:
+            return matches[0]
+    return None
+
+
+def letters(name: str) -> str:
+    return re.sub(r"[\W_]+", "", key(name))

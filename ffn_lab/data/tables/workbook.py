@@ -1,0 +1,81 @@
+"""The first sheet of an Excel workbook."""
+
+import contextlib
+import warnings
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ffn_lab.config import DataConfig, table_size
+from ffn_lab.data.tables import grid
+from ffn_lab.data.tables.cells import TableFile
+from ffn_lab.errors import InputError, first_line
+from ffn_lab.records.spec import DataSpec
+
+
+def read(path: Path, config: DataConfig, known: DataSpec | None) -> TableFile:
+    try:
+        import openpyxl
+    except ImportError:
+        raise InputError(
+            f"Reading {path} needs openpyxl. Run `pip install 'ffn-lab[xlsx]'`, or save it as CSV."
+        ) from None
+
+    def sheets(data_only: bool) -> list[Any]:
+        book = openpyxl.load_workbook(path, read_only=True, data_only=data_only, keep_links=False)
+        stack.callback(book.close)
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # Some programs state too few rows, and the rest would be cut.
+        return [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+
+    def results() -> Iterator[Any]:
+        """The sheet again, with what its formulas came to. It is opened only if it has any."""
+        yield from enumerate(sheets(data_only=True)[0].iter_rows(), 1)
+
+    typed: set[int] = set()
+    try:
+        # openpyxl warns of styles and extensions that it passes over.
+        with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+            with zipfile.ZipFile(path) as archive:
+                table_size.check(path, size=sum(part.file_size for part in archive.infolist()))
+            first, *others = sheets(data_only=False)
+            table = grid.table(
+                path, _rows(path, first, results(), typed), config, known, typed=typed
+            )
+    except (InputError, OSError):
+        raise
+    except Exception as error:  # zipfile, the XML parser and openpyxl raise many kinds.
+        raise InputError(
+            f"Cannot read {path} as a workbook: {first_line(error)}. Save it again, or as CSV."
+        ) from None
+    caution = (
+        f"Of the {1 + len(others)} sheets in {path.name}, only the first is read, “{first.title}”. "
+        "To read another, move it to the front."
+    )
+    return replace(table, line_word="row", cautions=(caution,) * bool(others))
+
+
+def _rows(path: Path, sheet: Any, results: Iterator[Any], typed: set[int]) -> Iterator[grid.Row]:
+    for line, row in enumerate(sheet.iter_rows(), 1):
+        table_size.check(path, rows=line - 1)
+        if formulas := [at for at, cell in enumerate(row) if cell.data_type == "f"]:
+            row = next(own for number, own in results if number == line)
+            if any(row[at].value is None and row[at].data_type == "n" for at in formulas):
+                raise InputError(
+                    f"{path}, row {line} has a formula whose result is not stored. Open the file "
+                    "in a spreadsheet program, and save it."
+                )
+        typed.update(at for at, cell in enumerate(row) if isinstance(cell.value, float))
+        texts = list(map(_text, row))
+        if "".join(texts).strip():
+            yield line, texts
+
+
+def _text(cell: Any) -> str:
+    """As the cell would be saved in CSV, but with all its digits."""
+    if type(cell.value) in (int, float) and cell.number_format.endswith("%"):
+        return f"{100 * cell.value:.15g}%"
+    text = "" if cell.value is None else str(cell.value)
+    return text.removesuffix(" 00:00:00") if cell.data_type == "d" else text
