@@ -1,5 +1,6 @@
 """Finds the examples that a data set holds more than once."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,9 +14,16 @@ def hashes(examples: np.ndarray) -> np.ndarray:
     """64 bits for each example, which depend on all its bytes."""
     content = np.ascontiguousarray(examples).reshape(len(examples), -1).view(np.uint8)
     words = np.pad(content, ((0, 0), (0, -content.shape[1] % 8))).view(np.uint64)
+    factors = _factors(words.shape[1])
+    words *= factors
     words ^= words >> 32  # A product carries a change only to higher bits.
-    factors = np.random.RandomState(0).randint(2**63, size=words.shape[1], dtype=np.uint64)
-    return words @ (2 * factors + 1)
+    return words @ factors
+
+
+@functools.lru_cache(maxsize=4)
+def _factors(count: int) -> np.ndarray:
+    """Odd, so that a product loses no bit."""
+    return 2 * np.random.RandomState(0).randint(2**63, size=count, dtype=np.uint64) + 1
 
 
 def hashes_of(split: Split) -> np.ndarray | None:
@@ -30,7 +38,7 @@ def hashes_of(split: Split) -> np.ndarray | None:
 
 def crossing(parts: Sequence[Split], found: Sequence[np.ndarray]) -> list[int]:
     """For each split after the first, how many of its examples the first has, label and all."""
-    train, *held_out = (own ^ hashes(part.labels) for part, own in zip(parts, found, strict=True))
+    train, *held_out = (3 * own + hashes(p.labels) for p, own in zip(parts, found, strict=True))
     train.sort()
     return [
         int((train.take(np.searchsorted(train, own), mode="clip") == own).sum())

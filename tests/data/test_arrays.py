@@ -87,3 +87,26 @@ def test_an_archive_is_refused_by_the_size_that_it_declares_or_when_cut_short(tm
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(InputError, match="Cannot read"):
         load(path)
+
+
+@pytest.mark.parametrize(
+    "names", ["train_images train_labels test_images test_labels", "trainX trainY testX testY"]
+)
+def test_other_common_names_are_read(tmp_path, names):
+    images = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8)
+    arrays = images[:30], Y[:30, None], images[30:], Y[30:, None]
+    data = load(saved(tmp_path, **dict(zip(names.split(), arrays, strict=True))))
+    assert (everything(data.test)[..., 0] == images[30:]).all()
+    assert kind_of(saved(tmp_path, features=X, labels=Y)) == "vectors"
+
+
+def test_an_unlabelled_split_is_passed_over_with_a_note(tmp_path):
+    data = load(saved(tmp_path, x_train=X, y_train=Y, x_test=X + 1, data=X))
+    assert data.notes == ("x_test has no labels, and is passed over.", "Not read: data.")
+    np.testing.assert_allclose(everything(data.test), X[data.test.index], 1e-6)
+
+
+def test_a_class_that_only_the_test_split_has_is_pointed_out(tmp_path):
+    data = load(saved(tmp_path, x_train=X, y_train=np.eye(2)[Y], x_test=X + 1, y_test=Y + 1))
+    assert "test split has classes that the training split lacks" in data.cautions[0]
+    assert ": 2. Training has: 0, 1." in data.cautions[0]

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ffn_lab.config import DataConfig
+from ffn_lab.data import sources
 from ffn_lab.data.images import files as image_files
 from ffn_lab.errors import InputError
 from tests.support import everything, image_folder, load
@@ -93,3 +95,81 @@ def test_bad_folders_are_refused_by_their_cause(tmp_path):
         shutil.rmtree(tmp_path / name)
     with pytest.raises(InputError, match="one class only, a"):
         load(tmp_path)
+
+
+def saved(folder, images, suffix="png", **options):
+    """Five files of each image, in the folder that its key names."""
+    for name, image in images.items():
+        (folder / name).mkdir(parents=True)
+        for number in range(5):
+            Image.fromarray(image).save(folder / name / f"{number}.{suffix}", **options)
+    return folder
+
+
+def by_class(data):
+    images = everything(data.train)
+    return {data.spec.classes[y]: x for x, y in zip(images, data.train.labels, strict=True)}
+
+
+def flat(*names):
+    return {name: np.full((4, 4), 10 * n, np.uint8) for n, name in enumerate(names)}
+
+
+def test_folders_that_differ_in_case_stay_apart(tmp_path):
+    found = by_class(load(saved(tmp_path, flat("a", "A", "b", "B"))))
+    assert {name: image.max() for name, image in found.items()} == {
+        "a": 0,
+        "A": 10,
+        "b": 20,
+        "B": 30,
+    }
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("TrainData", "testset"), ("seg_train/seg_train", "test")],
+)
+def test_folders_that_hold_the_same_classes_are_splits(tmp_path, train, test):
+    names = [f"{split}/{name}" for split in (train, test) for name in ("cats", "dogs")]
+    data = load(saved(tmp_path, flat(*names)))
+    assert data.spec.classes == ("cats", "dogs") and not data.cautions[1:]
+    assert everything(data.test)[:, 0, 0, 0].tolist() == [20] * 5 + [30] * 5
+
+
+def test_classes_that_only_sound_or_look_like_splits_stay_classes(tmp_path):
+    data = load(saved(tmp_path / "1", flat("train_station/day", "test_tube/glass")))
+    assert data.spec.classes == ("test_tube", "train_station")
+    data = load(saved(tmp_path / "2", flat("old/cats", "old/dogs", "new/cats", "new/dogs")))
+    assert data.spec.classes == ("new", "old") and "rename the outer ones" in data.cautions[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("values", [(40, 240), (0, 4095), (32_000, 32_100)])
+def test_dim_images_of_16_bits_keep_their_contrast(tmp_path, values, stream):
+    dark, light = (np.full((4, 4), value, np.uint16) for value in values)
+    data = load(saved(tmp_path / "old", {"a": dark, "b": light}), stream=stream)
+    found = by_class(data)
+    assert found["a"].max() == 0 and found["b"].min() > 250
+    # New images take training's scale, and not one of their own.
+    new = saved(tmp_path / "new", {"b": light})
+    source = sources.read(str(new), DataConfig(), True, None, data.spec)
+    assert (everything(source.train) == found["b"]).all()
+
+
+@pytest.mark.parametrize(("inks", "background"), [((255, 255), 0), ((255, 0), 128), ((0, 9), 255)])
+def test_transparent_areas_get_a_background_on_which_the_ink_shows(tmp_path, inks, background):
+    a, b = (np.full((4, 4, 4), ink, np.uint8) for ink in inks)
+    a[..., 3], b[..., 3] = 255 * np.eye(4), 255 * np.eye(4)[::-1]
+    found = by_class(load(saved(tmp_path, {"a": a, "b": b})))
+    assert found["a"][0, :2, 0].tolist() == [inks[0], background]
+    assert found["b"][0, 2:, 0].tolist() == [background, inks[1]]
+
+
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_turned_tiff_comes_out_upright(tmp_path, compression):
+    upright = np.arange(128, dtype=np.uint8).reshape(16, 8)
+    exif = Image.Exif()
+    exif[274] = 6
+    stored = {"a": np.rot90(upright), "b": np.rot90(upright) + 1}
+    data = load(saved(tmp_path, stored, "tif", exif=exif, compression=compression))
+    np.testing.assert_array_equal(by_class(data)["a"][..., 0], upright)

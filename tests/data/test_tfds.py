@@ -1,3 +1,4 @@
+import json
 import socket
 from pathlib import Path
 
@@ -96,6 +97,43 @@ def test_mixed_sizes_are_resized_and_an_unlabelled_test_split_is_passed_over(tmp
     assert (len(data.train), len(data.validation), len(data.test)) == (27, 3, 9)
 
 
+def test_a_split_named_val_is_the_validation_split(tmp_path):
+    splits = {name: striped(20, (6, 8, 3), n) for n, name in enumerate(("train", "val", "extra"))}
+    prepared(tmp_path, "stripes", splits | {"test": splits["train"]})
+    data = load("stripes", tmp_path, stream=True)
+    images, labels = splits["val"]
+    assert pairs(data.validation) == sorted(zip((x.tobytes() for x in images), labels, strict=True))
+    assert data.notes == ("Splits that are not read: extra.",)
+    assert "0 of 20 validation and 20 of 20 test examples are identical" in data.cautions[0]
+    assert len(load("stripes", tmp_path, legacy=True).train) == 18
+
+
+def test_of_several_labels_the_supervised_or_the_named_one_is_taken(tmp_path):
+    features = {
+        "picture": tfds.features.Image(shape=(6, 8, 3)),
+        "label": tfds.features.ClassLabel(names=["red", "blue"]),
+        "shape": tfds.features.ClassLabel(names=["cube", "ball", "cone"]),
+    }
+    images, _ = striped(20, (6, 8, 3))
+    rows = [(i, {"picture": x, "label": i % 2, "shape": i % 3}) for i, x in enumerate(images)]
+    builder = tfds.dataset_builders.store_as_tfds_dataset(
+        "shapes",
+        "1.0.0",
+        tfds.features.FeaturesDict(features),
+        {"train": rows},
+        data_dir=tmp_path,
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+    )
+    info = Path(builder.data_dir, "dataset_info.json")
+    supervised = {"supervisedKeys": {"input": "picture", "output": "shape"}}
+    info.write_text(json.dumps(json.loads(info.read_text()) | supervised))
+    for target, taken, first in ((None, "shape", "cube"), ("Label", "label", "red")):
+        data = load("shapes", tmp_path, target=target)
+        assert data.spec.classes[0] == first and data.notes[0].startswith(f"The label is {taken}.")
+    with pytest.raises(InputError, match=r"no label size\. Set --target to shape or label"):
+        load("shapes", tmp_path, target="size")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_corrupt_image_is_named_before_training(tmp_path, stream):
     builder = prepared(tmp_path, "stripes", {"train": striped(60, (6, 8, 3))})
@@ -112,6 +150,7 @@ def test_a_corrupt_image_is_named_before_training(tmp_path, stream):
     [
         ("cifar1O", "Did you mean cifar10"),
         ("iris", "not a data set of images"),
+        ("shapes3d", "several labels. Set --target to label_"),
         ("huggingface:mnist", "community"),
         ("my/folder", "neither a folder nor"),
     ],
