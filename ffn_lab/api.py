@@ -31,10 +31,12 @@ from ffn_lab.workflows import commands as workflows
 
 __all__ = [
     "ablate",
+    "activations",
     "challenge",
     "compare",
     "demo",
     "describe",
+    "edit",
     "evaluate",
     "export",
     "fit_scaling_law",
@@ -42,6 +44,7 @@ __all__ = [
     "list_runs",
     "load_feedforward",
     "load_model",
+    "load_tokenizer",
     "predict",
     "report",
     "scale",
@@ -101,7 +104,9 @@ def inspect(
     plugins: Sequence[PathLike] = (),
     offline: bool = False,
 ) -> dict[str, Any]:
-    """Measure what each block of a trained model does, and write inspect.html and inspect.json.
+    """Measure what each block of a trained model does, and each hidden unit.
+
+    It writes inspect.html, inspect.json and units.csv.
 
     Args:
         run: As for `evaluate`. The files go into a run's own folder, unless `workdir` is given.
@@ -142,6 +147,33 @@ def predict(
     ).as_json()
 
 
+def edit(
+    run: PathLike,
+    settings: Settings | None = None,
+    *,
+    prune: float | str | None = None,
+    drop: int | str | Sequence[int] | None = None,
+    swap: str | Mapping[int, str] | Sequence[str] | None = None,
+    workdir: PathLike | None = None,
+    plugins: Sequence[PathLike] = (),
+    offline: bool = False,
+) -> dict[str, Any]:
+    """Drop, swap and prune feedforward layers, in that order, and write the result as a new run.
+
+    It returns that run's summary. Its "validation" and "test" are the scores after the edit, and
+    its "edit" has "validation_before" and "test_before". Layers count from 0.
+
+    Args:
+        run: As for `evaluate`. It is never changed.
+        prune: The share of the hidden units to remove, from 0 to 1. The least important go.
+        drop: The layers to remove, such as [2, 3].
+        swap: The blocks to put in layers' places, as {2: "swiglu"} or "2:swiglu". In `settings`,
+            "model.block_args" go to these blocks, and "train.steps", "train.learning_rate" and
+            "train.optimizer" to their fitting.
+    """
+    return workflows.edit(run, settings, prune, drop, swap, workdir, plugins, offline).as_json()
+
+
 def export(
     run: PathLike,
     *,
@@ -177,9 +209,43 @@ def load_model(
     """Load a trained model as a Keras model that maps raw inputs to logits or values.
 
     Args:
-        source: A run's folder, or a GPT-2 or timm Mixer checkpoint: a folder or "hf:OWNER/NAME".
+        source: A run's folder, or a checkpoint: a folder or "hf:OWNER/NAME".
     """
     return workflows.load_model(source, settings, plugins, offline)
+
+
+def load_tokenizer(source: PathLike, *, offline: bool = False) -> Any:
+    """Load a language model's tokenizer.
+
+    Its `encode(text)` gives an array of token ids, `decode(ids)` gives a text, and `vocabulary`
+    holds each token's text.
+
+    Args:
+        source: As for `load_model`.
+    """
+    return workflows.load_tokenizer(source, offline)
+
+
+def activations(
+    source: PathLike,
+    text: str,
+    layers: int | Sequence[int] | None = None,
+    *,
+    plugins: Sequence[PathLike] = (),
+    offline: bool = False,
+) -> dict[str, Any]:
+    """Run a language model on a text, and return what passes through its blocks, as NumPy arrays.
+
+    The result has the text's "ids" and "tokens". Its "feedforward" and "token_mixing" map each
+    layer's number to arrays with one row for each token: the layer's "input" after its norm, its
+    "output", and the "stream" after it. A layer with hidden units also has their "pre_activation"
+    and their values, "hidden".
+
+    Args:
+        source: As for `load_model`.
+        layers: The layers to keep, counted from 0. The default is all.
+    """
+    return workflows.activations(source, text, layers, plugins, offline)
 
 
 def describe(

@@ -47,6 +47,7 @@ VARIANTS = [
     {},
     {"model.block": "swiglu", "model.norm_position": "post"},
     LLAMA,
+    LLAMA | {"model.sliding_window": 3, "model.head_size": 6, "model.attention_bias": "qkv"},
     {
         "model.name": "llama",
         "model.width": 14,
@@ -98,7 +99,8 @@ def test_no_output_depends_on_a_later_token(changes):
     changed = np.where(np.eye(12, dtype=bool), (ids + 1) % 7, ids)  # Row i differs in token i.
     logits = np.concatenate([core(row[None]) for row in (*ids, *changed)])
     moved = (logits[1:] != logits[:1]).any(-1)
-    np.testing.assert_array_equal(moved, np.triu(np.ones((12, 12), bool)))
+    reach = 2 * (changes.get("model.sliding_window", 12) - 1)  # Each block looks so far back.
+    np.testing.assert_array_equal(moved, np.tril(np.triu(np.ones((12, 12), bool)), reach))
     np.testing.assert_allclose(core(ids[:, :5]), logits[:1, :5], atol=1e-5)
 
 

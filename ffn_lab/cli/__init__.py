@@ -22,6 +22,7 @@ COMMANDS = {
     "report": "the report of a run or a study, again, from its files",
     "list": "the runs and studies under a folder, as a table",
     "inspect": "what each block of a run does",
+    "edit": "prune, drop or swap feedforward layers, into a new run",
     "evaluate": "score a saved run",
     "predict": "a run's answers for new images, arrays, rows or prompts",
     "export": "a run as a SavedModel that needs no FFN Lab",

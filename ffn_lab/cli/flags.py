@@ -114,8 +114,21 @@ FLAGS = {
     "classes": Flag("N", "the number of classes", define=absl.DEFINE_integer),
     "init_from": Flag(
         "RUN|DIR|hf:NAME",
-        "start from the weights of a run, or from a Mixer in timm's format",
+        "start from the weights of a run, or of a GPT-2, Llama-style or timm Mixer checkpoint",
         "model.init_from",
+    ),
+    "train_only": Flag(
+        "2,3,...",
+        "freeze all but these feedforward layers, counted from 0; stem, token_mixing, feedforward "
+        "and head name whole parts",
+        "train.only",
+    ),
+    "prune": Flag("SHARE", "remove this share of the hidden units, the least important first"),
+    "drop": Flag("2,3,...", "remove these feedforward layers", define=absl.DEFINE_multi_string),
+    "swap": Flag(
+        "LAYER:BLOCK,...",
+        "put a block or an activation in a layer's place, and fit it to the old layer's outputs",
+        define=absl.DEFINE_multi_string,
     ),
     "repeat": Flag(
         "KEY=A,B,...", "do the whole study at each of these values, as in model.width=32,64"

@@ -1,4 +1,6 @@
-"""Write a page on what each block of a saved run does: inspect.html, and inspect.json.
+"""Write a page on what each block of a saved run does: inspect.html.
+
+Its numbers go to inspect.json, and a row for every hidden unit goes to units.csv.
 
 python run.py inspect runs/NAME
 python run.py inspect hf:distilbert/distilgpt2 --dataset=FILE.txt
@@ -46,5 +48,7 @@ def run(options: SimpleNamespace) -> Json:
     if rows:
         show_table(["block", "kind", *(key.replace("_", " ") for key in columns)], rows, left=2)
     print(f"With every block: {tables.scores(Scores(**result))}")
+    if "ranking" in result:
+        print(f"Units: {result['ranking']['table']}")
     print(f"Page: {result['page']}")
     return result

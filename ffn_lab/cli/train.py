@@ -20,6 +20,7 @@ ARGUMENT = ""
 FLAGS = (
     "model",
     "init_from",
+    "train_only",
     *flags.DATA,
     *flags.RECIPE,
     "workdir",

@@ -1,5 +1,6 @@
 """The settings of a model. docs/settings.md explains each."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -28,10 +29,19 @@ from ffn_lab.system import names
 TREES = "trees"
 MAX_EXPANSION = 1024
 MAX_DEPTH = 512
+MAX_CONTEXT = 65536
 SEES_LATER_TOKENS = (
     "{} would let a token see the ones after it, which it has to predict. On text, use "
     "--model=llama or --model=transformer."
 )
+_OF_ATTENTION: tuple[str, ...] = (
+    "kv_heads",
+    "head_size",
+    "qk_norm",
+    "attention_bias",
+    "attention_scale",
+)
+_OF_ATTENTION += ("sliding_window",)
 _EXPANSIONS: TypeAdapter[tuple[float, ...]] = TypeAdapter(
     Annotated[tuple[Annotated[Positive, Field(le=MAX_EXPANSION)], ...], Field(min_length=1)]
 )
@@ -64,6 +74,15 @@ def _positions(value: Any) -> Any:
         raise ValueError("should be true (learned), false or rotary") from None
 
 
+class LayerEdit(Section):
+    """How one feedforward layer differs from what the model's other settings would make it."""
+
+    layer: Annotated[int, Field(ge=0)]
+    block: Annotated[str, Word] | None = None  # Another block, which takes `args` alone.
+    args: dict[str, JsonValue] = Field(default={})
+    hidden: Size | None = None
+
+
 class ModelConfig(Section):
     name: str = "residual"
     stem: Annotated[Literal["flatten", "patches", "tokens"], Word] = "flatten"
@@ -72,12 +91,14 @@ class ModelConfig(Section):
     patch_overlap: Annotated[int, Number, Field(ge=0, le=256)] = 0
     positions: Annotated[bool | Literal["rotary"], BeforeValidator(_positions)] = False
     rotary_base: Annotated[Positive, Field(gt=1)] = 10_000.0
+    rotary_stretch: Annotated[tuple[Positive, ...], Sizes] = ()
     embedding: Annotated[Size, Field(le=1024)] = 8
     width: Size = 128
     depth: Annotated[int, Number, Field(ge=0, le=MAX_DEPTH)] = 2
     hidden: Annotated[tuple[Size, ...], Sizes, Field(max_length=MAX_DEPTH)] = ()
     block: Annotated[str, BeforeValidator(_blocks)] = "ffn"
     block_args: dict[str, JsonValue] = Field(default={})
+    edits: Annotated[tuple[LayerEdit, ...], Field(max_length=MAX_DEPTH)] = ()
     share_blocks: bool = False
     expansion: Annotated[float | tuple[float, ...], BeforeValidator(_expansion)] = 4.0
     activation: Annotated[str, Word] = "gelu"
@@ -87,8 +108,12 @@ class ModelConfig(Section):
     token_hidden: Size = 64
     heads: Annotated[Size, Field(le=1024)] = 4
     kv_heads: Annotated[Size | None, Number] = None
+    head_size: Annotated[Size | None, Number] = None
     qk_norm: bool = False
-    context: Annotated[Size, Field(le=65536)] = 64
+    attention_bias: Annotated[Literal["auto", "none", "qkv", "all"], Word] = "auto"
+    attention_scale: Positive = 1.0
+    sliding_window: Annotated[tuple[Annotated[int, Field(ge=0, le=10**9)], ...], Sizes] = ()
+    context: Annotated[Size, Field(le=MAX_CONTEXT)] = 64
     norm: Annotated[str, Word] = "layer"
     norm_position: Annotated[Literal["pre", "post", "sandwich"], Word] = "pre"
     norm_epsilon: Positive = 1e-6
@@ -103,6 +128,7 @@ class ModelConfig(Section):
     parametrization: Annotated[Literal["standard", "mup"], Word] = "standard"
     base_width: Size = 64
     init_from: Annotated[str, Field(min_length=1)] | None = None
+    pretrained: str | None = None  # The language model that the weights first came from.
 
     @model_validator(mode="after")
     def _can_work_together(self) -> Self:
@@ -145,11 +171,56 @@ class ModelConfig(Section):
                 "model.positions=rotary acts inside the lab's attention, and not in "
                 f"model.token_mixing={self.token_mixing}. Set model.positions to true or false."
             )
+        pairs = (self.head_size or max(1, round(self.width / self.heads))) // 2
+        if len(self.rotary_stretch) not in (0, 1, pairs):
+            raise ValueError(
+                f"model.rotary_stretch takes one value, or {pairs}: one for each speed."
+            )
+        if any(self.sliding_window) and self.stem != "tokens":
+            raise ValueError("model.sliding_window looks back over a text. Leave it out.")
         if self.tie_head and self.stem != "tokens":
             raise ValueError("model.tie_head needs token embeddings, which only a text has.")
         if self.wiring == "parallel" and self.norm_position == "post":
             raise ValueError("model.wiring=parallel needs model.norm_position=pre or sandwich.")
         return self
+
+    @model_validator(mode="after")
+    def _edits_can_work(self) -> Self:
+        layers = [edit.layer for edit in self.edits]
+        if layers and (self.share_blocks or self.block in ("dense", TREES)):
+            raise ValueError("model.edits needs a feedforward layer of its own in each block.")
+        if len(set(layers)) < len(layers) or max(layers, default=-1) >= self.depth:
+            raise ValueError(f"model.edits may name each layer from 0 to {self.depth - 1} once.")
+        if whole := {"dense", TREES} & {edit.block for edit in self.edits}:
+            raise ValueError(f"The block {whole.pop()} is a whole model, and cannot be one layer.")
+        return self
+
+    def edit_of(self, layer: int) -> LayerEdit:
+        return next((own for own in self.edits if own.layer == layer), LayerEdit(layer=layer))
+
+    def block_of(self, layer: int) -> str:
+        return self.edit_of(layer).block or self.blocks[layer % len(self.blocks)]
+
+    def lacks(self, layer: int) -> str | None:
+        """Why there is no feedforward layer of this number, if there is none."""
+        count = len(self.hidden) if self.block == "dense" else self.depth * (not self.is_trees)
+        if not 0 <= layer < count:
+            return (
+                f"The model's layers go from 0 to {count - 1}."
+                if count
+                else "The model has no layers."
+            )
+        return "That block has no feedforward layer." if self.block_of(layer) == "none" else None
+
+    def with_edits(self, edits: Iterable[LayerEdit]) -> Self:
+        """Each takes the place of any earlier edit of its layer."""
+        latest = {edit.layer: edit for edit in (*self.edits, *edits)}
+        return self.model_copy(update={"edits": tuple(latest[at] for at in sorted(latest))})
+
+    @property
+    def all_blocks(self) -> tuple[str, ...]:
+        """Each name once, with those that edits have put in."""
+        return tuple(dict.fromkeys([*self.blocks, *(own.block for own in self.edits if own.block)]))
 
     @property
     def blocks(self) -> tuple[str, ...]:
@@ -173,15 +244,16 @@ class ModelConfig(Section):
     @property
     def plugin_parts(self) -> list[tuple[str, str]]:
         """The setting and the name of each part that is not the lab's own."""
-        chosen = [("block", name) for name in dict.fromkeys(self.blocks)]
+        chosen = [("block", name) for name in self.all_blocks]
         chosen += [(key, getattr(self, key)) for key in ("activation", "norm", "token_mixing")]
         found = [
             (key, name)
             for key, name in chosen
             if name in names.REGISTERED[key] or name not in names.BUILT_IN[key]
         ]
-        gate = str(self.block_args.get("activation"))
-        return found + [("activation", gate)] * (gate in names.REGISTERED["activation"])
+        arguments = (self.block_args, *(edit.args for edit in self.edits))
+        gates = dict.fromkeys(str(own.get("activation")) for own in arguments)
+        return found + [("activation", g) for g in gates if g in names.REGISTERED["activation"]]
 
     @property
     def is_linear(self) -> bool:
@@ -199,7 +271,13 @@ class ModelConfig(Section):
     def at_width(self, width: int) -> Self:
         """The classic MLP's width is its first layer's, and the others keep their proportions."""
         if self.block != "dense":
-            return self.model_copy(update={"width": width})
+            edits = tuple(
+                own.model_copy(update={"hidden": max(1, round(own.hidden * width / self.width))})
+                if own.hidden
+                else own
+                for own in self.edits
+            )
+            return self.model_copy(update={"width": width, "edits": edits})
         hidden = tuple(max(1, round(units * width / self.hidden[0])) for units in self.hidden)
         return self.model_copy(update={"hidden": hidden})
 
@@ -228,11 +306,11 @@ class ModelConfig(Section):
         is_read = {
             "context": self.stem == "tokens",
             "heads": is_attention or is_users,
-            "kv_heads": is_attention,
-            "qk_norm": is_attention,
+            **dict.fromkeys(_OF_ATTENTION, is_attention),
             "rotary_base": is_attention and self.positions == "rotary",
+            "rotary_stretch": is_attention and self.positions == "rotary",
             "token_hidden": is_mlp or is_users,
-            "activation": is_mlp or "ffn" in self.blocks or self.has_plain_experts,
+            "activation": is_mlp or "ffn" in self.all_blocks or self.has_plain_experts,
             "wiring": self.token_mixing != "none",
             "zero_head": not self.tie_head,
             "base_width": self.parametrization == "mup",

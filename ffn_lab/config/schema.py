@@ -1,8 +1,9 @@
 """The validated settings of a run. docs/settings.md explains each."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    BeforeValidator,
     Field,
     model_validator,
 )
@@ -18,8 +19,23 @@ from ffn_lab.config.fields import (
     Section,
     Size,
     Word,
+    word,
 )
 from ffn_lab.config.model import ModelConfig
+from ffn_lab.errors import either
+
+Part = Literal["stem", "token_mixing", "feedforward", "head"]
+
+
+def _parts(value: Any) -> Any:
+    """Reads `2`, `2,head` and a list of them."""
+    listed = (
+        value if isinstance(value, list | tuple) else [] if value is None else str(value).split(",")
+    )
+    words = [word(own) for own in listed]
+    if not all(own.isdecimal() or own in get_args(Part) for own in words):
+        raise ValueError(f"should list layers, counted from 0, or {either(get_args(Part))}")
+    return words
 
 
 class TrainConfig(Section):
@@ -40,6 +56,7 @@ class TrainConfig(Section):
     min_steps: Annotated[int, Number, Field(ge=0, le=10**9)] = 400
     steps: Annotated[Count | None, Number] = None
     precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
+    only: Annotated[tuple[Annotated[int, Field(ge=0)] | Part, ...], BeforeValidator(_parts)] = ()
     log_every: Annotated[Count | None, Number] = None
     evaluate_every: Annotated[Count | None, Number] = None
     select_by: Annotated[Literal["auto", "accuracy", "rmse", "loss", "bits_per_byte"], Word] = (
@@ -86,6 +103,8 @@ class Config(Section):
         """The learning rates that a search starts from."""
         if self.train.optimizer == "sgd" or self.model.is_trees:
             return (0.03, 0.1, 0.3)
+        if self.model.pretrained:
+            return (3e-5, 1e-4, 3e-4)
         takes_more = self.train.optimizer == "muon" or self.model.stem == "tokens"
         return (0.003, 0.01, 0.03) if takes_more else (0.001, 0.003, 0.01)
 
@@ -97,6 +116,13 @@ class Config(Section):
     def _optimizer_suits_model(self) -> Self:
         if self.model.parametrization == "mup" and self.train.optimizer == "sgd":
             raise ValueError("model.parametrization=mup needs train.optimizer=adamw or muon.")
+        return self
+
+    @model_validator(mode="after")
+    def _trained_layers_exist(self) -> Self:
+        for layer in self.train.only:
+            if isinstance(layer, int) and (problem := self.model.lacks(layer)):
+                raise ValueError(f"train.only cannot train layer {layer}. {problem}")
         return self
 
     @model_validator(mode="after")

@@ -1,5 +1,6 @@
 """Self-attention: Keras's own, and one with the options of today's language models."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -90,10 +91,14 @@ class GroupedAttention(Composite):
     """Self-attention with the options of Llama's (Touvron et al. 2023).
 
     Args:
-        heads: The number of query heads. Each has width / heads values, rounded.
+        heads: The number of query heads.
+        head_size: The values in each. By default it is width / heads, rounded.
         kv_heads: The number of key and value heads, which groups of query heads share (Ainslie et
             al. 2023). By default there are as many as query heads.
         rotary_base: The base of rotary positions (Su et al. 2021), or None for no rotation.
+        rotary_stretch: What divides each of the rotation's speeds, fastest first, or all of them.
+        window: A causal token sees only so many tokens, itself included (Jiang et al. 2023).
+        output_bias: Whether the output's map has a bias, if that differs from `use_bias`.
         qk_norm: Apply an RMS norm to each head's queries and keys, with this `epsilon`.
         causal, init, sharpness, use_bias: As for `SelfAttention` and `FeedForward`.
     """
@@ -103,7 +108,11 @@ class GroupedAttention(Composite):
         heads: int = 4,
         *,
         kv_heads: int | None = None,
+        head_size: int | None = None,
         rotary_base: float | None = None,
+        rotary_stretch: Sequence[float] = (),
+        window: int | None = None,
+        output_bias: bool | None = None,
         qk_norm: bool = False,
         epsilon: float = 1e-6,
         causal: bool = False,
@@ -115,7 +124,11 @@ class GroupedAttention(Composite):
         super().__init__(**kwargs)
         self.heads = heads
         self.kv_heads = kv_heads or heads
+        self.head_size = head_size or 0  # Until the width is known.
         self.rotary_base = rotary_base
+        self.rotary_stretch = tuple(rotary_stretch)
+        self.window = window
+        self.output_bias = use_bias if output_bias is None else output_bias
         self.qk_norm = qk_norm
         self.epsilon = epsilon
         self.causal = causal
@@ -126,12 +139,12 @@ class GroupedAttention(Composite):
 
     def build(self, input_shape: Shape) -> None:
         width = input_shape[-1]
-        self.head_size = max(1, round(width / self.heads))
+        self.head_size = self.head_size or max(1, round(width / self.heads))
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         self.query = parts.dense(self, "query", width, queries, self.init, self.use_bias)
         self.key = parts.dense(self, "key", width, keys, self.init, self.use_bias)
         self.value = parts.dense(self, "value", width, keys, self.init, self.use_bias)
-        self.down = parts.dense(self, "down", queries, width, self.init, self.use_bias)
+        self.down = parts.dense(self, "down", queries, width, self.init, self.output_bias)
         self.norms = [
             parts.norm("rms", self.epsilon, name, None, self.dtype_policy)
             for name in ("query_norm", "key_norm") * self.qk_norm
@@ -140,13 +153,13 @@ class GroupedAttention(Composite):
             norm.build((None, None, None, self.head_size))
 
     def call(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self._written(_attend(*self._heads(x, 0), self.causal, mask))
+        return self._written(_attend(*self._heads(x, 0), self.causal, mask, self.window))
 
     def extend(self, x: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
         """The outputs for tokens that follow those in the cache, and the cache with them."""
         queries, *new = self._heads(x, ops.shape(cache[0])[2])
         cache = _appended(cache, new)
-        return self._written(_attend(queries, *cache, causal=True)), cache
+        return self._written(_attend(queries, *cache, causal=True, window=self.window)), cache
 
     def _heads(self, x: Tensor, start: Any) -> tuple[Tensor, Tensor, Tensor]:
         def split(dense: keras.layers.Dense) -> Tensor:
@@ -157,7 +170,8 @@ class GroupedAttention(Composite):
         if self.qk_norm:
             queries, keys = self.norms[0](queries), self.norms[1](keys)
         if self.rotary_base:
-            queries, keys = (_rotated(own, start, self.rotary_base) for own in (queries, keys))
+            speeds = _speeds(self.rotary_base, self.head_size) / (self.rotary_stretch or 1)
+            queries, keys = (_rotated(own, start, speeds) for own in (queries, keys))
         return queries * self.sharpness, keys, split(self.value)
 
     def _written(self, y: Tensor) -> Tensor:
@@ -174,25 +188,35 @@ class GroupedAttention(Composite):
 
     def get_config(self) -> dict[str, Any]:
         names = "heads kv_heads rotary_base qk_norm epsilon causal use_bias init sharpness"
+        names += " head_size rotary_stretch window output_bias"
         return super().get_config() | {name: getattr(self, name) for name in names.split()}
 
 
-def _rotated(x: Tensor, start: Any, base: float) -> Tensor:
+def _speeds(base: float, head_size: int) -> np.ndarray:
+    """In radians a token, for each pair of a head's values."""
+    return base ** -(np.arange(head_size // 2) / max(head_size // 2, 1))
+
+
+def _rotated(x: Tensor, start: Any, speeds: np.ndarray) -> Tensor:
     """Value i turns with value i + half, as in transformers' Llama. An odd one out stays as it is.
 
     The angles are float32 in any precision: bfloat16 cannot tell positions past 256 apart.
     """
     half = x.shape[-1] // 2
-    speeds = (base ** -(np.arange(half) / max(half, 1))).astype("float32")
     positions = ops.cast(start + ops.arange(ops.shape(x)[2], dtype="int32"), "float32")
-    angles = positions[:, None] * speeds
+    angles = positions[:, None] * speeds.astype("float32")
     cos, sin = ops.cast(ops.cos(angles), x.dtype), ops.cast(ops.sin(angles), x.dtype)
     first, second, *rest = ops.split(x, [half, 2 * half][: 1 + x.shape[-1] % 2], axis=-1)
     return ops.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], -1)
 
 
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, causal: bool, mask: Tensor | None = None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    causal: bool,
+    mask: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """All are (batch, heads, tokens, head size). The queries belong to the last of the keys."""
     batch, heads, tokens, size = ops.shape(queries)
@@ -201,7 +225,9 @@ def _attend(
     scores = ops.cast(ops.matmul(grouped, ops.swapaxes(keys, 2, 3)), "float32")
     if causal:
         own = ops.tile(ops.arange(tokens, dtype="int32") + (seen - tokens), [heads // groups])
-        scores += _MASKED * ops.cast(ops.arange(seen, dtype="int32") > own[:, None], "float32")
+        back = own[:, None] - ops.arange(seen, dtype="int32")
+        is_hidden = ops.logical_or(back < 0, back >= window) if window else back < 0
+        scores += _MASKED * ops.cast(is_hidden, "float32")
     if mask is not None:
         scores += _MASKED * (1 - ops.cast(mask, "float32"))[:, None, None]
     y = ops.matmul(ops.cast(ops.softmax(scores), values.dtype), values)

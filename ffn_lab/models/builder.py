@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from ffn_lab.config import ModelConfig
+from ffn_lab.config.fields import word
 from ffn_lab.config.given import check_names
 from ffn_lab.errors import InputError, either, first_line
 from ffn_lab.layers import parts, patches, registry, token_mixing
@@ -17,7 +18,6 @@ from ffn_lab.layers.columns import ColumnFeatures, ColumnTokens
 from ffn_lab.layers.experts import MixtureOfExperts
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
 from ffn_lab.layers.mixer import MixerBlock
-from ffn_lab.layers.registry import Place
 from ffn_lab.layers.residual import Residual
 from ffn_lab.layers.tokens import TiedHead, TokenEmbedding
 from ffn_lab.models import initial
@@ -72,6 +72,21 @@ def pieces(layer: keras.Layer) -> list[keras.Layer]:
     return [layer.tokens, layer.channels] if isinstance(layer, MixerBlock) else [layer]
 
 
+def layer_index(name: str) -> int:
+    """The place of one of the core's blocks, from 0. Its name counts from 1."""
+    return int(name.removeprefix("block_")) - 1
+
+
+def feedforwards(core: keras.Model) -> dict[int, keras.Layer]:
+    """Each feedforward layer with its wrapper, by its place."""
+    return {
+        layer_index(layer.name): piece
+        for layer in core.layers
+        for piece in pieces(layer)
+        if is_feedforward(piece)
+    }
+
+
 def mixtures(layer: keras.Layer) -> list[MixtureOfExperts]:
     """The mixtures of experts in a core or in a part of it, a plug-in's too, each once."""
     outer = layer.layers if isinstance(layer, keras.Model) else [layer]
@@ -81,7 +96,7 @@ def mixtures(layer: keras.Layer) -> list[MixtureOfExperts]:
 
 def plugins_named(model: ModelConfig) -> str:
     """Such as `block star or norm dyt`, for a message about what a user's code did."""
-    parts_used = model.plugin_parts or [("block", model.block)]
+    parts_used = model.plugin_parts or [("block", name) for name in model.all_blocks]
     return either(f"{key.replace('_mixing', ' mixer')} {name}" for key, name in parts_used)
 
 
@@ -175,8 +190,7 @@ def _blocks(model: ModelConfig) -> Iterator[keras.Layer]:
             "layer_scale": model.layer_scale,
         }
         mixer, name = _token_mixer(model, place), f"block_{number}"
-        block = model.blocks[place[0] % len(model.blocks)]
-        kind = block, model.expansions[place[0] % len(model.expansions)]
+        kind = model.block_of(place[0]), model.expansions[place[0] % len(model.expansions)]
         if kind not in made or not model.share_blocks:
             made[kind] = feedforward(model, *kind, place)
         channels = made[kind]
@@ -192,9 +206,8 @@ def _blocks(model: ModelConfig) -> Iterator[keras.Layer]:
             yield Residual(mixer or channels, name=name, **residual)
 
 
-def _token_mixer(model: ModelConfig, place: Place) -> keras.Layer | None:
-    causal, is_rotary = model.stem == "tokens", model.positions == "rotary"
-    sharpness = model.width_ratio**-0.5  # µP divides the scores by the head size, not its root.
+def _token_mixer(model: ModelConfig, place: tuple[int, int]) -> keras.Layer | None:
+    causal = model.stem == "tokens"
     match model.token_mixing:
         case "none":
             return None
@@ -216,23 +229,8 @@ def _token_mixer(model: ModelConfig, place: Place) -> keras.Layer | None:
         case "linear":
             init = "zeros" if model.zero_branch else model.init
             return token_mixing.TokenLinear(init=init, name="mixing")
-        case "attention" if is_rotary or model.kv_heads or model.qk_norm or not model.bias:
-            return GroupedAttention(
-                model.heads,
-                kv_heads=model.kv_heads,
-                rotary_base=model.rotary_base if is_rotary else None,
-                qk_norm=model.qk_norm,
-                epsilon=model.norm_epsilon,
-                causal=causal,
-                use_bias=model.bias,
-                init=model.init,
-                sharpness=sharpness,
-                name="attention",
-            )
         case "attention":
-            return SelfAttention(
-                model.heads, causal=causal, init=model.init, sharpness=sharpness, name="attention"
-            )
+            return _attention(model, place[0], causal)
         case "pool":
             return token_mixing.TokenPooling(name="mixing")
     offered = {"hidden": model.token_hidden, "heads": model.heads, "causal": causal}
@@ -241,12 +239,42 @@ def _token_mixer(model: ModelConfig, place: Place) -> keras.Layer | None:
     )
 
 
+def _attention(model: ModelConfig, layer: int, causal: bool) -> keras.Layer:
+    """Keras's own, unless an option needs ours."""
+    # µP divides the scores by the head size, not its root.
+    sharpness = model.attention_scale * model.width_ratio**-0.5
+    shared: dict[str, Any] = {"causal": causal, "init": model.init, "sharpness": sharpness}
+    bias = model.attention_bias.replace("auto", "all" if model.bias else "none")
+    windows = model.sliding_window or (0,)
+    options: dict[str, Any] = {
+        "kv_heads": model.kv_heads,
+        "head_size": model.head_size,
+        "rotary_base": model.rotary_base if model.positions == "rotary" else None,
+        "qk_norm": model.qk_norm,
+    }
+    if bias == "all" and not any((*options.values(), *windows)):
+        return SelfAttention(model.heads, **shared, name="attention")
+    return GroupedAttention(
+        model.heads,
+        rotary_stretch=model.rotary_stretch,
+        window=windows[layer % len(windows)] or None,
+        epsilon=model.norm_epsilon,
+        use_bias=bias != "none",
+        output_bias=bias == "all",
+        **shared | options,
+        name="attention",
+    )
+
+
 def feedforward(
-    model: ModelConfig, block: str, expansion: float, place: Place
+    model: ModelConfig, block: str, expansion: float, place: tuple[int, int]
 ) -> keras.Layer | None:
     if block == "none":
         return None
-    cls, given = _class_of(block), _arguments_for(model, block)
+    cls, edit = _class_of(block), model.edit_of(place[0])
+    given = ({} if edit.block else _arguments_for(model, block)) | edit.args
+    if edit.hidden:
+        given["hidden"] = edit.hidden
     if block in REGISTERED["block"]:
         hidden = max(1, round(expansion * model.width))
         layer = cls(**{"hidden": hidden} | registry.asked_for(cls, place) | given)
@@ -261,7 +289,7 @@ def feedforward(
     }
     if block != "moe":
         arguments |= {"activation": GATED.get(block, model.activation), "use_bias": model.bias}
-    elif model.has_plain_experts:
+    elif word(given.get("expert")) == "ffn":
         arguments["activation"] = model.activation
     return cls(**arguments | given)
 
@@ -325,9 +353,10 @@ def _blaming_the_block(model: ModelConfig) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, InputError) or not (model.plugin_parts or model.block_args):
+        arguments = model.block_args | {k: v for own in model.edits for k, v in own.args.items()}
+        if isinstance(error, InputError) or not (model.plugin_parts or arguments):
             raise
-        given = f" with model.block_args={model.block_args}" * bool(model.block_args)
+        given = f" with model.block_args={arguments}" * bool(arguments)
         raise InputError(
             f"The {plugins_named(model)} cannot be built{given}: {first_line(error)}."
             + plugins.pointing_at(plugins.line_of(error))

@@ -4,75 +4,33 @@ import itertools
 import math
 import os
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic import ValidationError
 
-from ffn_lab.config import ModelConfig, settings
+from ffn_lab.config import ModelConfig, precedence, settings
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
+from ffn_lab.pretrained import hub_configs
+from ffn_lab.pretrained.hub_configs import ACTIVATIONS, Gpt2, Llama, Timm, parsed
 from ffn_lab.pretrained.repository import PICKLED, Repository
 from ffn_lab.records.folders import RunFolder
 from ffn_lab.system.hub import PREFIX
 
-# Hugging Face's names for activations, and ours.
-ACTIVATIONS = {
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu": "gelu",
-    "relu": "relu",
-    "silu": "silu",
-}
-HubActivation = Literal["gelu_new", "gelu_pytorch_tanh", "gelu", "relu", "silu"]
 DEFAULT_CONTEXT = 64
 _ARCHITECTURE = ("model.", "plugins.", "data.tokens", "data.permute_pixels", "data.image_size")
 _NOT_ARCHITECTURE = ("dropout", "stochastic_depth", "init_from")
 
-_Schema = TypeVar("_Schema", bound=BaseModel)
-
-
-class Gpt2(BaseModel):
-    vocab_size: PositiveInt
-    n_embd: PositiveInt
-    n_head: PositiveInt
-    n_layer: PositiveInt
-    n_positions: PositiveInt
-    n_inner: PositiveInt | None = None
-    activation_function: HubActivation = "gelu_new"
-    layer_norm_epsilon: PositiveFloat = 1e-5
-    scale_attn_weights: Literal[True] = True
-    scale_attn_by_inverse_layer_idx: Literal[False] = False
-
-
-class Llama(BaseModel):
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    hidden_act: HubActivation = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
-
-
-class TimmPreprocessing(BaseModel):
-    mean: tuple[float, ...] = (0.5,)
-    std: tuple[PositiveFloat, ...] = (0.5,)
-
-
-class Timm(BaseModel):
-    pretrained_cfg: TimmPreprocessing = TimmPreprocessing()
-
 
 @dataclass(frozen=True)
 class Architecture:
-    kind: Literal["gpt2", "timm_mixer"]
+    kind: Literal["gpt2", "llama", "timm_mixer"]
     settings: Settings
     classes: int
+    longest: int = 0  # The most tokens that a language model can read.
     input_shape: tuple[int, ...] = ()  # Of images.
     statistics: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    class_names: tuple[str, ...] = ()
 
 
 def is_run(source: str) -> bool:
@@ -101,6 +59,9 @@ def with_origin(given: Settings, offline: bool) -> Settings:
         }
     else:
         fixed = read(Repository(source, offline)).settings
+    # A run that has learned its positions has them for its own context alone.
+    is_free = not (is_run(source) and fixed["model.positions"] is True)
+    usual = {"model.context": fixed.pop("model.context")} if is_free else {}
     # Each alone, since a value is compared in its validated form.
     for key in sorted(given.keys() & fixed.keys() - {"model.name"}):
         asked = settings.as_settings(settings.validate(fixed | {key: given[key]}))[key]
@@ -108,37 +69,22 @@ def with_origin(given: Settings, offline: bool) -> Settings:
             raise InputError(
                 f"{source} has {key}={fixed[key]}, which --init_from keeps. Leave it out."
             )
-    return given | fixed
-
-
-def model_type(checkpoint: Repository) -> str:
-    config = checkpoint.config()
-    return str(config.get("model_type") or config.get("architecture") or "of no named kind")
-
-
-def parsed(checkpoint: Repository, schema: type[_Schema]) -> _Schema:
-    try:
-        return schema.model_validate(checkpoint.config())
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        raise InputError(
-            f"In the config.json of {checkpoint.name}, {key} is not supported: {problem['msg']}."
-        ) from None
+    if fixed["model.pretrained"]:
+        usual |= precedence.recipe("pretrained")
+    return precedence.layered(usual, given) | fixed
 
 
 def read(checkpoint: Repository) -> Architecture:
-    kind = model_type(checkpoint)
+    kind = hub_configs.model_type(checkpoint)
     if kind == "gpt2":
         return _gpt2(checkpoint)
+    if kind in hub_configs.LLAMAS:
+        return _llama(checkpoint)
     if kind.startswith("mixer_"):
         return _timm_mixer(checkpoint)
-    partly = " Its feedforward layers alone load with ffn_lab.api.load_feedforward." * (
-        kind == "llama"
-    )
     raise InputError(
-        f"The architecture of {checkpoint.name}, {kind}, is not supported: GPT-2 and timm's "
-        f"MLP-Mixers are.{partly}"
+        f"The architecture of {checkpoint.name}, {kind}, is not supported: GPT-2, Llama, Mistral, "
+        "Qwen2, Qwen3 and timm's MLP-Mixers are."
     )
 
 
@@ -153,28 +99,72 @@ def _model(**values: Any) -> Settings:
     return settings.flatten({"model": model})
 
 
+def _language_model(checkpoint: Repository, longest: int, **values: Any) -> Settings:
+    is_local = os.path.isdir(checkpoint.name)
+    source = os.path.realpath(checkpoint.name) if is_local else checkpoint.source
+    return _model(
+        stem="tokens",
+        context=min(DEFAULT_CONTEXT, longest),
+        token_mixing="attention",
+        init="normal",
+        pretrained=source,
+        **values,
+    ) | {"data.tokens": os.path.join(source, "tokenizer.json") if is_local else source}
+
+
 def _gpt2(checkpoint: Repository) -> Architecture:
     gpt2 = parsed(checkpoint, Gpt2)
-    model = _model(
+    model = _language_model(
+        checkpoint,
+        gpt2.n_positions,
         name="transformer",
-        stem="tokens",
         positions=True,
-        context=min(DEFAULT_CONTEXT, gpt2.n_positions),
         width=gpt2.n_embd,
         depth=gpt2.n_layer,
-        token_mixing="attention",
         heads=gpt2.n_head,
         expansion=(gpt2.n_inner or 4 * gpt2.n_embd) / gpt2.n_embd,
         activation=ACTIVATIONS[gpt2.activation_function],
         norm_epsilon=gpt2.layer_norm_epsilon,
-        init="normal",
+        tie_head=gpt2.tie_word_embeddings,
     )
-    return Architecture("gpt2", model, gpt2.vocab_size)
+    return Architecture("gpt2", model, gpt2.vocab_size, gpt2.n_positions)
+
+
+def _llama(checkpoint: Repository) -> Architecture:
+    llama = parsed(checkpoint, Llama)
+    base, stretch, scale = llama.rotation()
+    windows, gate = llama.windows(), ACTIVATIONS[llama.hidden_act]
+    bias = "qkv" if llama.model_type == "qwen2" else "all" if llama.attention_bias else "none"
+    model = _language_model(
+        checkpoint,
+        llama.max_position_embeddings,
+        name="llama",
+        positions="rotary",
+        rotary_base=base,
+        rotary_stretch=stretch,
+        width=llama.hidden_size,
+        depth=llama.num_hidden_layers,
+        heads=llama.num_attention_heads,
+        kv_heads=llama.num_key_value_heads,
+        head_size=llama.head_size,
+        qk_norm=llama.model_type == "qwen3",
+        attention_bias=bias,
+        attention_scale=scale,
+        sliding_window=windows if len(set(windows)) > 1 else set(windows) - {0},
+        block="swiglu",
+        block_args={} if gate == "silu" else {"activation": gate},
+        expansion=1.5 * llama.intermediate_size / llama.hidden_size,  # A gated block has ⅔ of it.
+        bias=llama.mlp_bias,
+        norm="rms",
+        norm_epsilon=llama.rms_norm_eps,
+        tie_head=llama.tie_word_embeddings,
+    )
+    return Architecture("llama", model, llama.vocab_size, llama.max_position_embeddings)
 
 
 def _timm_mixer(checkpoint: Repository) -> Architecture:
     """timm's config.json only names the architecture, so the sizes are read off the tensors."""
-    preprocessing, tensors = parsed(checkpoint, Timm).pretrained_cfg, checkpoint.tensors()
+    timm, tensors = parsed(checkpoint, Timm), checkpoint.tensors()
     width, channels, *patch = tensors.shape("stem.proj.weight", 4)
     token_hidden, tokens = tensors.shape("blocks.0.mlp_tokens.fc1.weight", 2)
     depth = next(n for n in itertools.count(1) if f"blocks.{n}.norm1.weight" not in tensors)
@@ -194,9 +184,18 @@ def _timm_mixer(checkpoint: Repository) -> Architecture:
     )
     # timm's statistics are of pixels from 0 to 1.
     statistics = {
-        name: tuple(255 * v for v in values) for name, values in preprocessing.model_dump().items()
+        name: tuple(255 * v for v in values)
+        for name, values in timm.pretrained_cfg.model_dump().items()
     }
     classes = tensors.shape("head.weight", 2)[0] if "head.weight" in tensors else 0
+    names = timm.label_names or tuple(map(str, range(classes)))
+    if classes and len(names) != classes:
+        raise InputError(f"{checkpoint.name} has {len(names)} label_names for {classes} classes.")
     return Architecture(
-        "timm_mixer", model | {"data.image_size": size}, classes, (*size, channels), statistics
+        "timm_mixer",
+        model | {"data.image_size": size},
+        classes,
+        input_shape=(*size, channels),
+        statistics=statistics,
+        class_names=names,
     )

@@ -125,8 +125,9 @@ class Tensors:
             )
         return np.asarray(file.get_tensor(stored), np.float32)
 
-    def finish(self) -> None:
-        if extra := sorted(self._left):
+    def finish(self, among: str = "") -> None:
+        """With `among`, only the tensors whose names hold that text count."""
+        if extra := sorted(key for key in self._left if among in key):
             raise InputError(
                 f"{self._name} has {len(extra)} tensor(s) that its architecture has no place for: "
                 f"{', '.join(extra[:5])}."

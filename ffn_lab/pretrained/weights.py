@@ -5,65 +5,75 @@ import numpy as np
 
 from ffn_lab.errors import InputError
 from ffn_lab.layers import GatedFeedForward, MixerBlock
-from ffn_lab.pretrained import architectures
-from ffn_lab.pretrained.architectures import Gpt2, Llama
+from ffn_lab.layers.tokens import TiedHead
+from ffn_lab.pretrained import hub_configs
+from ffn_lab.pretrained.hub_configs import ACTIVATIONS, FeedForwards, Gpt2, parsed
 from ffn_lab.pretrained.repository import Repository, Tensors
 
 
+def fill(core: keras.Model, checkpoint: Repository, with_head: bool = True) -> None:
+    """Give its weights to a core that was built from its architecture.
+
+    Only an image model can go without its head, for other classes.
+    """
+    kind, tensors = hub_configs.model_type(checkpoint), checkpoint.tensors()
+    if kind == "gpt2":
+        _gpt2(core, tensors, parsed(checkpoint, Gpt2).n_positions)
+    elif kind in hub_configs.LLAMAS:
+        _llama(core, tensors)
+    else:
+        _timm_mixer(core, tensors, with_head)
+    tensors.finish()
+
+
 def llama_feedforward(checkpoint: Repository) -> list[GatedFeedForward]:
-    """The feedforward layers. The other tensors are checked by name and shape, and left."""
-    if (kind := architectures.model_type(checkpoint)) not in ("llama", "mistral"):
+    """The feedforward layers alone. The other tensors are never read."""
+    if (kind := hub_configs.model_type(checkpoint)) not in hub_configs.LLAMAS:
         raise InputError(f"The architecture of {checkpoint.name}, {kind}, is not Llama's.")
-    config, tensors = architectures.parsed(checkpoint, Llama), checkpoint.tensors()
+    config, tensors = parsed(checkpoint, FeedForwards), checkpoint.tensors()
     tensors.remove_prefix("model.")
-    width = config.hidden_size
-    head_size = config.head_dim or width // config.num_attention_heads
-    queries = head_size * config.num_attention_heads
-    keys = head_size * (config.num_key_value_heads or config.num_attention_heads)
-    attention = {
-        "q": (queries, width),
-        "k": (keys, width),
-        "v": (keys, width),
-        "o": (width, queries),
-    }
     layers = []
     for index in range(config.num_hidden_layers):
-        at = f"layers.{index}"
-        for name, shape in attention.items():
-            tensors.skip(f"{at}.self_attn.{name}_proj.weight", *shape)
-            if config.attention_bias:
-                tensors.skip(f"{at}.self_attn.{name}_proj.bias", shape[0])
-        for name in ("input_layernorm", "post_attention_layernorm"):
-            tensors.skip(f"{at}.{name}.weight", width)
-        if (rotary := f"{at}.self_attn.rotary_emb.inv_freq") in tensors:
-            tensors.skip(rotary, head_size // 2)
-        activation = architectures.ACTIVATIONS[config.hidden_act]
         layer = GatedFeedForward(
-            config.intermediate_size, activation=activation, use_bias=config.mlp_bias, init="zeros"
+            config.intermediate_size,
+            activation=ACTIVATIONS[config.hidden_act],
+            use_bias=config.mlp_bias,
+            init="zeros",
         )
-        layer.build((None, width))
-        for name in ("gate", "up", "down"):
-            _linear(getattr(layer, name), tensors, f"{at}.mlp.{name}_proj")
+        layer.build((None, config.hidden_size))
+        _gated(layer, tensors, f"layers.{index}.mlp")
         layers.append(layer)
-    tensors.skip("embed_tokens.weight", config.vocab_size, width)
-    tensors.skip("norm.weight", width)
-    if "lm_head.weight" in tensors:
-        tensors.skip("lm_head.weight", config.vocab_size, width)
-    tensors.finish()
+    tensors.finish(among=".mlp.")
     return layers
 
 
-def fill_gpt2(core: keras.Model, checkpoint: Repository) -> None:
-    """GPT-2 stores its matrices as input × output, as Keras does. The head copies the embedding."""
-    config, tensors = architectures.parsed(checkpoint, Gpt2), checkpoint.tensors()
+def _llama(core: keras.Model, tensors: Tensors) -> None:
+    tensors.remove_prefix("model.")
+    table = core.get_layer("stem").table
+    table.assign(tensors.take("embed_tokens.weight", *table.shape))
+    for index, block in enumerate(_blocks(core)):
+        at, attention = f"layers.{index}", block.tokens.branch
+        _copy(block.tokens.norms[0], tensors, f"{at}.input_layernorm")
+        _copy(block.channels.norms[0], tensors, f"{at}.post_attention_layernorm")
+        maps = attention.query, attention.key, attention.value, attention.down
+        for dense, name in zip(maps, "qkvo", strict=True):
+            _linear(dense, tensors, f"{at}.self_attn.{name}_proj")
+        for norm, name in zip(attention.norms, "qk", strict=False):
+            _copy(norm, tensors, f"{at}.self_attn.{name}_norm")
+        # Older files also store the rotation's speeds, which follow from the config.
+        if (speeds := f"{at}.self_attn.rotary_emb.inv_freq") in tensors:
+            tensors.skip(speeds, attention.head_size // 2)
+        _gated(block.channels.branch, tensors, f"{at}.mlp")
+    _copy(core.get_layer("head_norm"), tensors, "norm")
+    _language_head(core, tensors)
+
+
+def _gpt2(core: keras.Model, tensors: Tensors, positions: int) -> None:
+    """GPT-2 stores its matrices as input × output, as Keras does."""
     tensors.remove_prefix("transformer.")
-    stem, width = core.get_layer("stem"), config.n_embd
-    if stem.context > config.n_positions:
-        raise InputError(
-            f"{checkpoint.name} has a context of {config.n_positions}. Lower model.context."
-        )
-    table = tensors.take("wte.weight", *stem.table.shape)
-    stem.set_weights([table, tensors.take("wpe.weight", config.n_positions, width)[: stem.context]])
+    stem = core.get_layer("stem")
+    table, width = tensors.take("wte.weight", *stem.table.shape), stem.width
+    stem.set_weights([table, tensors.take("wpe.weight", positions, width)[: stem.context]])
     for index, block in enumerate(_blocks(core)):
         at, attention = f"h.{index}", block.tokens.branch.attention
         _copy(block.tokens.norms[0], tensors, f"{at}.ln_1")
@@ -86,17 +96,28 @@ def fill_gpt2(core: keras.Model, checkpoint: Repository) -> None:
         ):
             _copy(dense, tensors, f"{at}.mlp.{name}")
         # Older files also store the causal mask.
-        for name, shape in (("bias", (1, 1, *[config.n_positions] * 2)), ("masked_bias", ())):
+        for name, shape in (("bias", (1, 1, *[positions] * 2)), ("masked_bias", ())):
             if f"{at}.attn.{name}" in tensors:
                 tensors.skip(f"{at}.attn.{name}", *shape)
     _copy(core.get_layer("head_norm"), tensors, "ln_f")
-    head = tensors.take("lm_head.weight", *table.shape) if "lm_head.weight" in tensors else table
-    core.get_layer("head").set_weights([head.T, np.zeros(len(head))])
-    tensors.finish()
+    _language_head(core, tensors)
 
 
-def fill_timm_mixer(core: keras.Model, checkpoint: Repository, with_head: bool) -> None:
-    tensors, stem = checkpoint.tensors(), core.get_layer("stem")
+def _language_head(core: keras.Model, tensors: Tensors) -> None:
+    head, table = core.get_layer("head"), core.get_layer("stem").table
+    if not isinstance(head, TiedHead):
+        head.kernel.assign(tensors.take("lm_head.weight", *table.shape).T)
+    elif "lm_head.weight" in tensors and not np.array_equal(
+        tensors.take("lm_head.weight", *table.shape), table
+    ):
+        raise InputError(
+            "The checkpoint has tie_word_embeddings, but its lm_head.weight is not its embedding. "
+            "Set that key to false in its config.json."
+        )
+
+
+def _timm_mixer(core: keras.Model, tensors: Tensors, with_head: bool) -> None:
+    stem = core.get_layer("stem")
     kernel = tensors.take("stem.proj.weight", stem.width, core.input_shape[-1], *stem.window)
     bias = tensors.take("stem.proj.bias", stem.width)
     stem.project.set_weights([kernel.transpose(2, 3, 1, 0).reshape(-1, stem.width), bias])
@@ -113,7 +134,11 @@ def fill_timm_mixer(core: keras.Model, checkpoint: Repository, with_head: bool) 
         classes = tensors.shape("head.weight", 2)[0]
         tensors.skip("head.weight", classes, stem.width)
         tensors.skip("head.bias", classes)
-    tensors.finish()
+
+
+def _gated(layer: GatedFeedForward, tensors: Tensors, name: str) -> None:
+    for part in ("gate", "up", "down"):
+        _linear(getattr(layer, part), tensors, f"{name}.{part}_proj")
 
 
 def _blocks(core: keras.Model) -> list[MixerBlock]:
@@ -121,8 +146,8 @@ def _blocks(core: keras.Model) -> list[MixerBlock]:
 
 
 def _copy(layer: keras.Layer, tensors: Tensors, name: str) -> None:
-    """A weight and a bias that are laid out as ours."""
-    for variable, part in zip(layer.weights, ("weight", "bias"), strict=True):
+    """A weight, and any bias, that are laid out as ours."""
+    for variable, part in zip(layer.weights, ("weight", "bias"), strict=False):
         variable.assign(tensors.take(f"{name}.{part}", *variable.shape))
 
 

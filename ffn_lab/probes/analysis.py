@@ -1,13 +1,14 @@
 """What a trained model's blocks do: the measurements behind `inspect`."""
 
-import warnings
-from collections.abc import Iterator
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-from ffn_lab.probes.taps import Anatomy
+from ffn_lab.probes.taps import Anatomy, Block
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,18 @@ class Trace:
     """One row a label. An image's stream is the mean over its tokens, as the head reads it."""
 
     streams: list[np.ndarray]  # After the stem, and after each block.
-    peaks: list[np.ndarray | None]  # Each block's hidden units, at their highest in the row.
+    peaks: dict[Block, np.ndarray]  # The hidden units asked for, at their highest in the row.
     sparsity: list[float | None]  # The share of hidden values whose pre-activation is not positive.
     outcomes: Outcomes
+    chosen: np.ndarray  # The model's answer, among the choices that it was given.
+
+
+def losses(logits: tf.Tensor, labels: np.ndarray) -> tf.Tensor:
+    """One a label, for a gradient."""
+    if labels.dtype.kind == "f":
+        return tf.square(logits[:, 0] - labels)
+    rows = tf.reshape(logits, (labels.size, -1))
+    return tf.nn.sparse_softmax_cross_entropy_with_logits(labels.ravel(), rows)
 
 
 def outcomes(anatomy: Anatomy, sample: Sample) -> Outcomes:
@@ -61,25 +71,46 @@ def outcomes(anatomy: Anatomy, sample: Sample) -> Outcomes:
     )
 
 
-def trace(anatomy: Anatomy, sample: Sample) -> Trace:
-    streams: list[list[np.ndarray]] = [[] for _ in range(len(anatomy.blocks) + 1)]
-    peaks: list[list[np.ndarray]] = [[] for _ in anatomy.blocks]
-    off, parts = np.zeros(len(anatomy.blocks)), []
+def streams(anatomy: Anatomy, sample: Sample) -> list[np.ndarray]:
+    """Those of a `Trace`, alone."""
+    parts = []
+    for x, labels in sample.batches():
+        each = itertools.chain([first := anatomy.stem(x)], anatomy.streams(first))
+        parts.append([_by_label(stream, labels).mean(1) for stream in each])
+    return [np.concatenate(own) for own in zip(*parts, strict=True)]
+
+
+def trace(
+    anatomy: Anatomy,
+    sample: Sample,
+    units: Mapping[Block, list[int]],
+    choices: np.ndarray | None = None,
+) -> Trace:
+    rows, off, parts, chosen = [], defaultdict[int, float](float), [], []
+    peaks: dict[Block, list[np.ndarray]] = {block: [] for block in units}
     for x, labels in sample.batches():
         stream = anatomy.stem(x)
-        streams[0].append(_by_label(stream, labels).mean(1))
+        rows.append([_by_label(stream, labels).mean(1)])
         for index, tap in enumerate(anatomy.taps(stream)):
             stream = tap.output
-            streams[index + 1].append(_by_label(stream, labels).mean(1))
+            rows[-1].append(_by_label(stream, labels).mean(1))
             if tap.hidden:
-                peaks[index].append(_by_label(tap.hidden.post, labels).max(1))
-                off[index] += (tap.hidden.pre.numpy() <= 0).mean() * len(x) / len(sample.x)
-        parts.append(Outcomes.of(anatomy.head(stream), labels))
+                is_off = anatomy.typical(tap.hidden.pre, len(x)) <= 0
+                off[index] += float(is_off.mean()) * len(x) / len(sample.x)
+            if tap.hidden and tap.block in units:
+                own = _by_label(tap.hidden.post, labels)[..., units[tap.block]]
+                peaks[tap.block].append(own.max(1))
+        parts.append(Outcomes.of(logits := anatomy.head(stream), labels))
+        if choices is None:
+            chosen.append(parts[-1].predicted)
+        else:
+            chosen.append(choices[_by_label(logits, labels)[:, 0, choices].argmax(1)])
     return Trace(
-        [np.concatenate(own) for own in streams],
-        [np.concatenate(own) if own else None for own in peaks],
-        [float(share) if own else None for share, own in zip(off, peaks, strict=True)],
+        [np.concatenate(own) for own in zip(*rows, strict=True)],
+        {block: np.concatenate(own) for block, own in peaks.items()},
+        [off.get(index) for index in range(len(anatomy.blocks))],
         Outcomes.joined(parts),
+        np.concatenate(chosen),
     )
 
 
@@ -87,25 +118,9 @@ def _by_label(values: tf.Tensor, labels: np.ndarray) -> np.ndarray:
     return values.numpy().reshape(len(labels), -1, values.shape[-1])
 
 
-def linear_probe(
-    fit_x: np.ndarray, fit_labels: np.ndarray, x: np.ndarray, labels: np.ndarray
-) -> float | None:
-    """A ridge model's accuracy, or its R², on a frozen stream (Alain and Bengio 2016)."""
-    # Imported here, since training uses this module and would start a second later.
-    from sklearn.linear_model import Ridge, RidgeClassifier
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
-
-    if not (np.isfinite(fit_x).all() and np.isfinite(x).all()):
-        return None
-    if len(np.unique(fit_labels)) < 2:
-        return None
-    ridge = Ridge if labels.dtype.kind == "f" else RidgeClassifier
-    probe = make_pipeline(StandardScaler(), ridge(alpha=0.01 * len(fit_x)))
-    with warnings.catch_warnings(action="ignore"):  # A vocabulary has many rare classes.
-        return float(
-            probe.fit(fit_x.astype(np.float64), fit_labels).score(x.astype(np.float64), labels)
-        )
+def typical_rows(anatomy: Anatomy, sample: Sample) -> np.ndarray:
+    """The rows of a `Trace` that `Anatomy.typical` would keep."""
+    return anatomy.typical(np.arange(sample.labels.size)[:, None], len(sample.x)).ravel()
 
 
 def loss_without_each(anatomy: Anatomy, sample: Sample) -> list[float | None]:
@@ -120,12 +135,6 @@ def loss_without_each(anatomy: Anatomy, sample: Sample) -> list[float | None]:
                 losses[index].append(Outcomes.of(logits, labels).losses)
             before, stream = stream, after
     return [float(np.concatenate(own).mean()) if own else None for own in losses]
-
-
-def top_examples(peaks: np.ndarray, units: int, examples: int) -> dict[int, list[int]]:
-    """For the units that vary most between examples, the examples that excite them most."""
-    chosen = np.argsort(-peaks.std(0), kind="stable")[:units]
-    return {int(u): np.argsort(-peaks[:, u], kind="stable")[:examples].tolist() for u in chosen}
 
 
 def confusion(predicted: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:

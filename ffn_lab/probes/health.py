@@ -1,5 +1,6 @@
 """Each block's health on one batch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ffn_lab.probes import measures, plugin_values
+from ffn_lab.probes.analysis import losses
 from ffn_lab.probes.taps import Anatomy, Tap
 from ffn_lab.records.run import BlockHealth
 
@@ -31,13 +33,11 @@ def profile(
         stream = anatomy.stem(x)
         taps = list(anatomy.taps(stream))
         logits = anatomy.head(taps[-1].output if taps else stream)
-        if labels.dtype.kind == "f":
-            loss = tf.reduce_mean(tf.square(logits[:, 0] - labels))
-        else:
-            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+        loss = tf.reduce_mean(losses(logits, labels))
     gradients = tape.gradient(loss, [v.value for v in variables], unconnected_gradients="zero")
     place = {id(variable): index for index, variable in enumerate(variables)}
     blocks, histograms = [], []
+    typical = functools.partial(anatomy.typical, examples=len(x))
     with np.errstate(all="ignore"):  # A model that has overflowed is measured too.
         for tap in taps:
             own = [place[id(variable)] for variable in tap.block.layer.trainable_variables]
@@ -48,10 +48,13 @@ def profile(
                 change = measures.norm(weights[i] - before[i] for i in matrices)
                 update = measures.ratio(change, measures.norm(weights[i] for i in matrices))
             gradient = measures.norm(tf.convert_to_tensor(gradients[i]).numpy() for i in own)
-            blocks.append(_health(tap, gradient if own else None, update))
+            blocks.append(_health(tap, typical, gradient if own else None, update))
             samples: dict[str, Any] = {}
             if tap.hidden:
-                samples = {"pre_activation": tap.hidden.pre, "post_activation": tap.hidden.post}
+                samples = {
+                    "pre_activation": typical(tap.hidden.pre),
+                    "post_activation": typical(tap.hidden.post),
+                }
             samples["weights"] = (
                 np.concatenate([weights[i].ravel() for i in matrices]) if own else None
             )
@@ -77,15 +80,20 @@ def flat(activate: Callable[[Any], Any], pre: Any) -> np.ndarray:
     return _slopes(activate, tf.convert_to_tensor(pre)) < threshold
 
 
-def _health(tap: Tap, gradient_norm: float | None, update_ratio: float | None) -> BlockHealth:
-    output, dead, saturated = tap.output.numpy(), None, None
+def _health(
+    tap: Tap,
+    typical: Callable[[Any], np.ndarray],
+    gradient_norm: float | None,
+    update_ratio: float | None,
+) -> BlockHealth:
+    output, dead, saturated = typical(tap.output), None, None
     if tap.hidden:
-        pre, post, activate = tap.hidden
-        dead = measures.dead_share(post.numpy())
+        pre, post = (np.concatenate(typical(values)) for values in tap.hidden[:2])
+        dead, activate = measures.dead_share(post), tap.hidden.activate
         if activate:
             saturated = measures.saturated_share(flat(activate, pre))
         elif pre.shape == post.shape:
-            saturated = _saturated_by_shape(pre.numpy(), post.numpy())
+            saturated = _saturated_by_shape(pre, post)
     health = BlockHealth(
         block=tap.block.number,
         kind=tap.block.kind,
@@ -94,7 +102,7 @@ def _health(tap: Tap, gradient_norm: float | None, update_ratio: float | None) -
         stream_rms=measures.rms(output),
         branch_ratio=None
         if tap.added is None
-        else measures.ratio(measures.rms(tap.added.numpy()), measures.rms(tap.input.numpy())),
+        else measures.ratio(measures.rms(typical(tap.added)), measures.rms(typical(tap.input))),
         variation=measures.variation(output),
         effective_rank=measures.effective_rank(output),
         dead_share=dead,

@@ -1,7 +1,9 @@
 """Runs a model block by block, uncompiled, and keeps what passes through each."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 import numpy as np
@@ -9,13 +11,14 @@ import tensorflow as tf
 
 from ffn_lab.layers import Residual, notes
 from ffn_lab.layers.notes import Notes
+from ffn_lab.layers.tokens import TokenEmbedding
 from ffn_lab.models import builder, params
 from ffn_lab.probes import hidden
 from ffn_lab.probes.hidden import Hidden
 from ffn_lab.records.run import BlockKind
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     """One branch with its wrapper. A Mixer's block counts as two."""
 
@@ -36,6 +39,8 @@ class Tap:
     block: Block
     input: tf.Tensor
     output: tf.Tensor
+    read: tf.Tensor  # By its branch, after any norm.
+    written: tf.Tensor  # By its branch.
     added: tf.Tensor | None
     hidden: Hidden | None
     notes: Notes
@@ -46,18 +51,33 @@ class Anatomy:
 
     def __init__(self, core: keras.Model) -> None:
         self.core = core
+        self.reads_text = isinstance(core.layers[1], TokenEmbedding)
         self._stem, layers, self._head = (
             [layer for layer in core.layers[1:] if params.part_of(layer) == part]
             for part in ("stem", "blocks", "head")
         )
         self.blocks = [
-            Block(number, _kind(piece), piece, bool(half and layer.parallel))
-            for number, layer in enumerate(layers, 1)
+            Block(
+                builder.layer_index(layer.name) + 1,
+                _kind(piece),
+                piece,
+                bool(half and layer.parallel),
+            )
+            for layer in layers
             for half, piece in enumerate(builder.pieces(layer))
         ]
 
     def stem(self, x: np.ndarray) -> tf.Tensor:
         return _through(self._stem, tf.convert_to_tensor(x))
+
+    def typical(self, values: Any, examples: int) -> np.ndarray:
+        """As (example, row, channel), without a text's first token.
+
+        Trained language models park their attention there. Its activations are many times the size
+        of the others whatever the token is, and would swamp every measure of them.
+        """
+        rows = np.asarray(values).reshape(examples, -1, values.shape[-1])
+        return rows[:, 1:] if self.reads_text and rows.shape[1] > 1 else rows
 
     def streams(
         self, x: tf.Tensor, start: int = 0, without: int | None = None
@@ -72,6 +92,11 @@ class Anatomy:
             else:
                 before, x = x, block.layer(x)
             yield x
+
+    def entering(self, x: np.ndarray, index: int) -> tf.Tensor:
+        """The stream that `blocks[index]` reads, for these inputs of the model."""
+        each = itertools.chain([first := self.stem(x)], self.streams(first))
+        return next(itertools.islice(each, index - self.blocks[index].is_parallel, None))
 
     def rest(self, x: tf.Tensor, start: int, without: int | None = None) -> tf.Tensor:
         """The logits, for a stream that enters at `blocks[start]`."""
@@ -104,10 +129,9 @@ def _kind(piece: keras.Layer) -> BlockKind:
 def _tap(block: Block, x: tf.Tensor, stream: tf.Tensor) -> Tap:
     layer, added = block.layer, None
     with notes.taking(Notes()) as noted:
+        read = layer.branch_input(x) if isinstance(layer, Residual) else x
+        output = written = block.branch(read)
         if isinstance(layer, Residual):
-            added = layer.contribution(x)
+            added = layer.finish(written)
             output = stream + added if block.is_parallel else layer.join(x, added)
-        else:
-            output = layer(x)
-    units = hidden.of(block.branch, x if added is None else layer.branch_input(x))
-    return Tap(block, x, output, added, units, noted)
+    return Tap(block, x, output, read, written, added, hidden.of(block.branch, read), noted)

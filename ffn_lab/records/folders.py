@@ -95,7 +95,7 @@ _OUR_NAMES = (
     *("data.json", "summary.json", "metrics.jsonl", "model.keras", "checkpoints", "tensorboard"),
     *("trials", "results.json", "results.csv", "results.md", "results.tex", "report.html"),
     *("study.yaml", "figures", "probes.jsonl", "inspect.html", "inspect.json", "parts.json"),
-    "tokenizer.json",
+    *("tokenizer.json", "units.csv"),
 )
 
 

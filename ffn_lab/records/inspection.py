@@ -1,7 +1,7 @@
 """What `inspect` finds, as inspect.json stores it."""
 
 from ffn_lab.records.base import Json, Omitted, Real, Record, Stored
-from ffn_lab.records.run import BlockHealth, Measure, ProbeLine
+from ffn_lab.records.run import BlockHealth, BlockKind, Measure, ProbeLine
 
 Passage = tuple[str, str]  # The text before a token, and the token.
 
@@ -12,14 +12,42 @@ class InspectedBlock(BlockHealth):
     sparsity: Measure
 
 
-class Unit(Record):
+class RankedUnit(Record):
+    """A row of units.csv, measured on training examples."""
+
+    layer: int  # From 0, as `edit` counts.
+    block: int  # From 1, as the probes count.
+    kind: BlockKind
+    unit: int
+    firing_share: Real
+    mean_size: Real
+    loss_without: Real  # An estimate.
+    loss_change: Real
+
+
+class UnitRanking(Record):
+    table: str
+    units: int
+    examples: int
+    loss: Real  # With every unit.
+    first: list[RankedUnit]
+
+
+class Unit(RankedUnit):
     """A hidden unit, and the places in the sample that excite it most."""
 
-    unit: int
     examples: list[int]
     activations: list[Real]
     passages: Omitted[list[Passage]] = None
     promotes: Omitted[list[str]] = None
+
+
+class ProbeTask(Record):
+    """What the linear probes and the model are both scored on."""
+
+    examples: int
+    choices: Omitted[int] = None  # On a text, they choose among so many of its commonest tokens.
+    model_score: Measure
 
 
 class BlockUnits(Record):
@@ -68,9 +96,11 @@ class Inspection(Stored):
     r2: Omitted[Real] = None
     diagnosis: str | None
     history: list[ProbeLine]
+    probe_task: ProbeTask
     stem_probe: Measure
     blocks: list[InspectedBlock]
     cka: list[list[Real]]
+    ranking: Omitted[UnitRanking] = None
     units: list[BlockUnits]
     experts: Omitted[list[BlockExperts]] = None
     routing_diagnosis: Omitted[str] = None

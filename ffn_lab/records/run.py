@@ -142,6 +142,36 @@ class Environment(Record):
     tf32: Omitted[bool] = None
 
 
+class Edit(Record):
+    """How `edit` made a run, and what its source scored. Layers count from 0."""
+
+    source: str
+    prune: float | None
+    drop: tuple[int, ...]
+    swap: dict[int, str]
+    fit_errors: dict[int, Real]  # What each swap leaves of its layer's squared output.
+    units: dict[int, tuple[int, int]]  # Each layer's hidden units, before and after pruning.
+    params_before: int
+    validation_before: Scores
+    test_before: Scores
+
+    def steps(self) -> list[str]:
+        """In words."""
+        found = [f"Dropped layer {layer}." for layer in self.drop]
+        found += [
+            f"Swapped layer {layer} for {block}, which reproduces "
+            f"{1 - self.fit_errors[layer]:.0%} of its output."
+            for layer, block in self.swap.items()
+        ]
+        if self.prune is not None:
+            total, left = (sum(own[at] for own in self.units.values()) for at in (0, 1))
+            each = ", ".join(f"{own[1]:,}" for own in self.units.values())
+            found.append(
+                f"Pruned {total - left:,} of {total:,} hidden units. The layers keep {each}."
+            )
+        return found
+
+
 class _Named(Stored):
     status: Literal["finished", "interrupted", "diverged"]
     workdir: str
@@ -170,6 +200,7 @@ class Summary(Size, _Named):
     message: Omitted[str] = None
     diagnosis: Omitted[str] = None  # Only if the run has hardly learned.
     routing_diagnosis: Omitted[str] = None
+    edit: Omitted[Edit] = None
 
     def scores(self, split: SplitName) -> Scores | None:
         return {"train": self.train, "validation": self.validation, "test": self.test}[split]

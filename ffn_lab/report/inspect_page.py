@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ffn_lab.records.inspection import BlockExperts, Expert, Inspection, Mistake, Unit
-from ffn_lab.report import figures, pages, pictures, profiles
+from ffn_lab.records.inspection import BlockExperts, Expert, Inspection, Mistake, RankedUnit, Unit
+from ffn_lab.report import block_roles, pages, pictures, profiles, unit_ranking
 
-_MAX_TICKS = 12
 _MAX_COLUMNS = 20
 _MAX_MIXTURES, _MAX_EXPERTS = 6, 32
 
@@ -23,7 +22,9 @@ class Exhibits:
     table: tuple[list[str], list[list[str]]] | None = None  # The same examples, if they are rows.
 
 
-def write(path: Path, result: Inspection, exhibits: Exhibits | None) -> None:
+def write(
+    path: Path, result: Inspection, exhibits: Exhibits | None, units: list[RankedUnit]
+) -> None:
     """A model of text has no exhibits: its passages are in the record."""
     lines = profiles.over_training(result.history) | {"the saved model": result.blocks}
     kind = "text" if exhibits is None else "rows" if exhibits.table else "images"
@@ -35,7 +36,8 @@ def write(path: Path, result: Inspection, exhibits: Exhibits | None) -> None:
         unit="examples" if exhibits else "tokens",
         profiles=profiles.draw_all(lines),
         kinds=profiles.KINDS,
-        roles=_roles(result),
+        roles=block_roles.draw(result),
+        ranking=unit_ranking.draw(units),
         experts=_experts(result, exhibits),
         **(_exhibits(result, exhibits) if exhibits else {}),
     )
@@ -97,45 +99,3 @@ def _verdict(mistake: Mistake) -> tuple[str, str]:
     if mistake.confidence is None:
         return f"{mistake.label:.5g}", f"{mistake.predicted:.5g}"
     return str(mistake.label), f"{mistake.confidence:.0%} {mistake.predicted}"
-
-
-@figures.style()
-def _roles(result: Inspection) -> bytes:
-    figure, (probe, removal, sparsity, similarity) = figures.panels(2, 2, 10, 6)
-    blocks = result.blocks
-    two_kinds = len({block.kind for block in blocks}) > 1
-    names = ["stem", *(f"{b.block}{b.kind[0] * two_kinds}" for b in blocks)]
-    own_score, name = (
-        (result.r2, "R²") if result.accuracy is None else (result.accuracy, "accuracy")
-    )
-    probes = [result.stem_probe, *(block.probe for block in blocks)]
-    probe.plot(100 * figures.numbers(probes), "o-", color=figures.NEUTRAL, markersize=3)
-    probe.axhline(
-        100 * figures.numbers(own_score), color=figures.MUTED, linestyle="--", label="the model"
-    )
-    probe.set(title=f"linear probe's {name} (%)", xlabel="after block")
-    probe.legend()
-    shades = [figures.colour(block.kind == "feedforward") for block in blocks]
-    rises = figures.numbers([block.loss_without for block in blocks]) - result.loss
-    removal.bar(
-        range(1, len(names)),
-        rises,
-        color=shades,
-    )
-    removal.set(title="rise in loss without the block", xlabel="block removed")
-    if np.isnan(rises).all():
-        removal.text(0.5, 0.5, "no block keeps the width", ha="center", transform=removal.transAxes)
-    sparsity.bar(
-        range(1, len(names)), 100 * figures.numbers([b.sparsity for b in blocks]), color=shades
-    )
-    sparsity.set(title="sparsity: hidden units that are off (%)", xlabel="block", ylim=(0, 100))
-    figure.colorbar(similarity.imshow(figures.numbers(result.cka), vmin=0, vmax=1, cmap="magma"))
-    similarity.set(title="similarity of streams (CKA)", xlabel="after block")
-    similarity.grid(False)
-    ticks = range(0, len(names), 1 + len(names) // _MAX_TICKS)
-    for axis in (probe.xaxis, removal.xaxis, sparsity.xaxis, similarity.xaxis, similarity.yaxis):
-        own = ticks[1:] if axis in (removal.xaxis, sparsity.xaxis) else ticks
-        axis.set_ticks(own, [names[tick] for tick in own], size=8)
-    if all(block.sparsity is None for block in blocks):
-        sparsity.remove()
-    return figures.png(figure)

@@ -92,6 +92,8 @@ def _draw(lines: Mapping[str, Sequence[BlockHealth]], read: _Values) -> Figure |
                 is_logarithmic = read is not _plugin_values and MEASURES[measure][1]
                 if value is not None and (value > 0 or not is_logarithmic):
                     series.setdefault(measure, {}).setdefault(index, {})[block.block] = value
+    if read is not _plugin_values:  # A line along 0 looks like an empty panel.
+        series = {m: own for m, own in series.items() if any(any(p.values()) for p in own.values())}
     if not series:
         return None
     rows = math.ceil(len(series) / 4)

@@ -19,6 +19,7 @@ _COUNTS = {
     "seconds": "seconds",
     "examples_per_second": "examples per second",
 }
+_OF_TRAINING = ("steps", "best_step", "examples_per_second")
 
 
 def write(folder: RunFolder) -> RunReport:
@@ -37,6 +38,15 @@ def write(folder: RunFolder) -> RunReport:
             for key, label in _COUNTS.items()
             if (value := getattr(summary, key)) is not None
         ]
+    edit = summary.edit if isinstance(summary, Summary) else None
+    if edit:
+        facts = [own for own in facts if own[0] not in map(_COUNTS.get, _OF_TRAINING)]
+        facts += [["edited from", edit.source], *(["", step] for step in edit.steps())]
+        facts += [
+            ["validation split before", tables.scores(edit.validation_before)],
+            ["test split before", tables.scores(edit.test_before)],
+            ["parameters before", f"{edit.params_before:,}"],
+        ]
     command = ["python", "run.py", f"--config={folder.path / folder.MARKER}"]
     path = folder.path / "report.html"
     pages.write(
@@ -48,7 +58,7 @@ def write(folder: RunFolder) -> RunReport:
         depth=profiles.draw_all(profiles.over_training(folder.probes())),
         kinds=profiles.KINDS,
         facts=(["", ""], facts),
-        curves=curves(folder.metrics()),
+        curves=None if edit else curves(folder.metrics()),
         command=shlex.join([*command, *(f"--plugin={name}" for name in config.plugins)]),
         config=settings.as_yaml(config),
     )

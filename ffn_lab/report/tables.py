@@ -45,11 +45,11 @@ def predictions(result: Predictions) -> str:
         chances = {f"p({name})": chance for name, chance in row.probabilities.items()}
         return {"input": row.input, "class": row.name, **chances}
 
-    rows = [[_rounded(cell) for cell in cells(row).values()] for row in result.predictions]
+    rows = [[rounded(cell) for cell in cells(row).values()] for row in result.predictions]
     return comma_separated(list(cells(result.predictions[0])), rows)
 
 
-def _rounded(cell: object) -> object:
+def rounded(cell: object) -> object:
     return float(f"{cell:.8g}") if isinstance(cell, float) else cell
 
 

@@ -74,7 +74,7 @@ def lanes(config: Config, cluster: Cluster) -> int:
     """
     is_one_cpu = cluster.kind == "CPU" and cluster.replicas == 1
     model = config.model
-    is_known = model.stem == "patches" and not model.plugin_parts and "moe" not in model.blocks
+    is_known = model.stem == "patches" and not model.plugin_parts and "moe" not in model.all_blocks
     return 2 if is_one_cpu and is_known and config.train.batch_size >= _LEAST_TO_HALVE else 1
 
 

@@ -4,7 +4,7 @@ The optimizer then updates a dozen tensors whatever the depth, Muon orthogonalis
 one shape in one batched product, and a deep model compiles quickly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,20 +21,29 @@ class Stack:
 
 
 class Stacks:
-    def __init__(self, infos: Sequence[ParamInfo]) -> None:
+    """The packed form of the weights is the `stacks`, and then each frozen weight as it is."""
+
+    def __init__(self, infos: Sequence[ParamInfo], frozen: Sequence[int] = ()) -> None:
         members: dict[object, list[int]] = {}
         for place, info in enumerate(infos):
-            kind = info.role, info.shape, info.matrix, info.base_matrix
-            members.setdefault(kind, []).append(place)
+            if place not in frozen:
+                kind = info.role, info.shape, info.matrix, info.base_matrix
+                members.setdefault(kind, []).append(place)
         self.stacks = [Stack(infos[places[0]], tuple(places)) for places in members.values()]
+        self.trained = [place for group in self.stacks for place in group.members]
+        self._frozen = frozen
 
     def pack(self, weights: Sequence[Any]) -> list[Any]:
-        stack = np.stack if isinstance(weights[0], np.ndarray) else tf.stack
+        return self.stacked(dict(enumerate(weights))) + [weights[place] for place in self._frozen]
+
+    def stacked(self, weights: Mapping[int, Any]) -> list[Any]:
+        """The stacks alone, from a value for each of the places that are `trained`."""
+        stack = np.stack if isinstance(weights[self.trained[0]], np.ndarray) else tf.stack
         return [stack([weights[place] for place in group.members]) for group in self.stacks]
 
-    def unpack(self, stacked: Sequence[Any]) -> list[Any]:
-        unstack: Any = list if isinstance(stacked[0], np.ndarray) else tf.unstack
-        weights: dict[int, Any] = {}
-        for group, tensor in zip(self.stacks, stacked, strict=True):
+    def unpack(self, packed: Sequence[Any]) -> list[Any]:
+        unstack: Any = list if isinstance(packed[0], np.ndarray) else tf.unstack
+        weights = dict(zip(self._frozen, packed[len(self.stacks) :], strict=True))
+        for group, tensor in zip(self.stacks, packed, strict=False):
             weights.update(zip(group.members, unstack(tensor), strict=True))
         return [weights[place] for place in range(len(weights))]

@@ -7,7 +7,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ffn_lab.models.params import ParamInfo
 from ffn_lab.training import optimizers
 from ffn_lab.training.cluster import Cluster
 from ffn_lab.training.stacks import Stacks
@@ -18,10 +17,14 @@ Arrays = dict[str, np.ndarray]
 
 
 class Values(NamedTuple):
-    weights: list[Any]  # Stacked.
+    weights: list[Any]  # As `Stacks` packs them.
     buffers: list[Any]  # Weights that are not trained, such as a BatchNorm's statistics.
     slots: list[list[Any]]
     counters: Any  # Updates made, the loss scale, and updates since the scale changed.
+
+    def moving(self) -> "Values":
+        """Without the frozen weights, which an update neither reads nor writes."""
+        return self._replace(weights=self.weights[: len(self.slots)])
 
 
 class State:
@@ -31,10 +34,8 @@ class State:
     without ever being synchronised.
     """
 
-    def __init__(
-        self, core: keras.Model, infos: Sequence[ParamInfo], optimizer: str, cluster: Cluster
-    ) -> None:
-        self.stacks = Stacks(infos)
+    def __init__(self, core: keras.Model, stacks: Stacks, optimizer: str, cluster: Cluster) -> None:
+        self.stacks = stacks
         self._cluster = cluster
         self._slot_counts = [
             optimizers.slot_count(optimizer, stack.info) for stack in self.stacks.stacks
@@ -78,11 +79,13 @@ class State:
                 )
 
     def _first_values(self, core: keras.Model) -> Values:
-        weights = self.stacks.pack([np.array(v.numpy()) for v in core.trainable_variables])
+        weights = self.stacks.pack([np.asarray(v.numpy()) for v in core.trainable_variables])
         return Values(
             weights=weights,
             buffers=[np.array(v.numpy()) for v in core.non_trainable_weights],
-            slots=[[np.zeros_like(w)] * n for w, n in zip(weights, self._slot_counts, strict=True)],
+            slots=[
+                [np.zeros_like(w)] * n for w, n in zip(weights, self._slot_counts, strict=False)
+            ],
             counters=np.array([0, FIRST_LOSS_SCALE, 0], np.float32),
         )
 

@@ -35,8 +35,11 @@ class Sums(NamedTuple):
 
 
 class Step:
-    def __init__(self, core: keras.Model, stacks: Stacks, config: Config, spec: DataSpec) -> None:
+    def __init__(
+        self, core: keras.Model, stacks: Stacks, config: Config, spec: DataSpec, frozen: set[int]
+    ) -> None:
         self._core = core
+        self._frozen = frozen
         self._stacks = stacks
         self._train = config.train
         self._spec, self._classes = spec, len(spec.classes)
@@ -49,7 +52,7 @@ class Step:
         self._biased = {
             places.index(id(layer.bias)): layer
             for layer in mixtures
-            if layer.balance == "bias" and layer.trainable
+            if layer.balance == "bias" and layer.trainable and id(layer.bias) not in frozen
         }
         compiled = tf.function(jit_compile=True, autograph=False)
         self.count = compiled(self._count)
@@ -77,14 +80,15 @@ class Step:
         # Shares of the global batch add up to its mean, however unevenly it was divided.
         shares = batch.weights / self._train.examples_per_step
         weights = self._stacks.unpack(stacked)
+        trained = {place: weights[place] for place in self._stacks.trained}
         with tf.GradientTape() as tape, notes.taking(Notes(batch.weights, step_counts)) as noted:
-            tape.watch(weights)
+            tape.watch(trained)
             logits, buffers, penalties = self._forward(weights, buffers, x, batch.seeds)
             loss = tf.reduce_sum(shares * _mean_over_tokens(self._losses(logits, targets)))
             auxiliary = tf.reduce_sum(shares) * sum(penalties)
             scaled = (loss + auxiliary) * (counters[1] if self._scales_loss else 1)
-        gradients = tape.gradient(scaled, weights, unconnected_gradients="zero")
-        gradients = self._stacks.pack([tf.convert_to_tensor(g) for g in gradients])
+        found = tape.gradient(scaled, trained, unconnected_gradients="zero")
+        gradients = self._stacks.stacked(tf.nest.map_structure(tf.convert_to_tensor, found))
         labels = targets if self._spec.tokens else tf.argmax(targets, -1, tf.int32)
         accuracy = tf.reduce_sum(shares * _mean_over_tokens(_correct(logits, labels)))
         counts = [
@@ -101,12 +105,12 @@ class Step:
         if self._spec.tokens:
             return batch.inputs, batch.labels
         labels = batch.labels
-        targets = tf.one_hot(labels, self._classes) if self._classes else labels[:, None]
+        targets = tf.one_hot(labels, self._classes) if self._classes else _as_vectors(labels)
         return self._augmentation.apply(self._preprocess(batch.inputs), targets, batch.draws)
 
     def _losses(self, outputs: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         if not self._classes:
-            return tf.square(outputs - targets)[:, 0]
+            return tf.reduce_mean(tf.square(outputs - targets), -1)
         smoothing = self._train.label_smoothing
         if not self._spec.tokens:
             smoothed = targets * (1 - smoothing) + smoothing / self._classes
@@ -170,7 +174,7 @@ class Step:
         """(3, rows): each row's summed loss, correct labels and labels. Padding is negative."""
         logits, _, _ = self._forward(self._stacks.unpack(stacked), buffers, self._preprocess(x))
         if not self._classes:
-            losses = self._losses(logits, labels[:, None])
+            losses = _mean_over_tokens(self._losses(logits, _as_vectors(labels)))
             return tf.stack([losses, tf.zeros_like(losses), tf.ones_like(losses)])
         rows, labels = labels.shape[0], tf.reshape(labels, [-1])
         logits, is_real = tf.reshape(logits, (-1, self._classes)), labels >= 0
@@ -198,7 +202,16 @@ class Step:
         )
         new = dict(zip(map(id, self._core.non_trainable_variables), state, strict=True))
         penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in penalties]
-        return logits, [new[key] for key in buffer_of], penalties
+        return (
+            logits,
+            [(buffer_of if key in self._frozen else new)[key] for key in buffer_of],
+            penalties,
+        )
+
+
+def _as_vectors(targets: tf.Tensor) -> tf.Tensor:
+    """A regression's target is one number, and that of a layer that is being fitted its output."""
+    return targets[:, None] if targets.shape.rank == 1 else targets
 
 
 def _mean_over_tokens(values: tf.Tensor) -> tf.Tensor:

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.xla.service import hlo_pb2
 
 from ffn_lab.config import Config
 from ffn_lab.data.rows import Split
-from ffn_lab.models import builder, params
+from ffn_lab.models import builder, freezing, params
 from ffn_lab.records.run import Scores
 from ffn_lab.records.spec import DataSpec
 from ffn_lab.training import batches, scores
 from ffn_lab.training.batches import Batch
 from ffn_lab.training.cluster import Cluster
+from ffn_lab.training.stacks import Stacks
 from ffn_lab.training.state import State
 from ffn_lab.training.step import Step, Tensors
 
@@ -33,15 +35,23 @@ class StepLog(NamedTuple):
 class Trainer:
     """One compiled model. The seed, learning rate and weight decay are values that a run brings."""
 
-    def __init__(self, config: Config, spec: DataSpec, cluster: Cluster) -> None:
+    def __init__(
+        self, config: Config, spec: DataSpec, cluster: Cluster, core: keras.Model | None = None
+    ) -> None:
+        """With a `core`, that is trained in place of the model that the settings describe."""
         self.cluster = cluster
         self._spec = spec
         self._batch_size = config.train.batch_size
         self._lanes = batches.lanes(config, cluster)
-        core = builder.build_core(config.model, spec, precision=config.train.precision)
-        infos = params.of(core, builder.build_base(config.model, spec))
-        self.state = State(core, infos, config.train.optimizer, cluster)
-        self._step = Step(core, self.state.stacks, config, spec)
+        base = None
+        if core is None:
+            core = builder.build_core(config.model, spec, precision=config.train.precision)
+            base = builder.build_base(config.model, spec)
+        frozen = freezing.frozen(core, config.train.only)
+        places = [at for at, weight in enumerate(core.trainable_variables) if id(weight) in frozen]
+        stacks = Stacks(params.of(core, base), places)
+        self.state = State(core, stacks, config.train.optimizer, cluster)
+        self._step = Step(core, stacks, config, spec, frozen)
         self._traced: Callable[..., tf.Tensor] | None = None
         self._score = tf.function(self._score_on_replicas, autograph=False)
         self._step_bytes: int | None = None
@@ -128,9 +138,9 @@ class Trainer:
                 for mean, own in zip(means, buffers, strict=True)
             ]
         assert sums, "a step has at least one batch"
-        new, norm = self._step.update(values, sums, buffers, rate, decay)
+        new, norm = self._step.update(values.moving(), sums, buffers, rate, decay)
         tf.nest.map_structure(
-            lambda variable, value: variable.assign(value), self.state.variables, new
+            lambda variable, value: variable.assign(value), self.state.variables.moving(), new
         )
         return tf.stack([*tf.unstack(sums.metrics), norm, new.counters[1], signal])
 

@@ -13,6 +13,8 @@ from ffn_lab.training.cluster import Cluster
 
 # Two Keras models, the best weights, the gradient, and weights with two slots before and after.
 _COPIES_OF_THE_WEIGHTS = 10
+COPIES_TO_RUN = 4
+COPIES_TO_EDIT = 7
 
 
 def check_memory(config: Config, cost: Cost, cluster: Cluster) -> None:
@@ -26,7 +28,11 @@ def check_memory(config: Config, cost: Cost, cluster: Cluster) -> None:
     available = psutil.virtual_memory().total
     if weights + batch > available:
         remedy = (
-            "Lower model.width, model.depth or model.expansion."
+            (
+                "Start from a smaller model."
+                if config.model.init_from
+                else "Lower model.width, model.depth or model.expansion."
+            )
             if weights > batch
             else "Lower --batch_size; raising train.accumulate by as much gives the same result."
         )
@@ -37,11 +43,14 @@ def check_memory(config: Config, cost: Cost, cluster: Cluster) -> None:
         )
 
 
-def check_weights_fit(cost: Cost) -> None:
-    """For a model that is only run: its weights, their gradient, and a copy on the way in."""
-    if 4 * 4 * cost.params > psutil.virtual_memory().total:
+def check_weights_fit(cost: Cost, copies: int = COPIES_TO_RUN) -> None:
+    """For a model that is not trained."""
+    needed, available = 4 * copies * cost.params, psutil.virtual_memory().total
+    if needed > available:
         raise InputError(
-            f"A model of {cost.params:,} parameters does not fit in this machine's memory."
+            f"A model of {cost.params:,} parameters does not fit in this machine's memory: it "
+            f"needs about {needed / 2**30:,.0f} GiB, and there are {available / 2**30:.0f}. "
+            "Use a smaller model, or a larger machine."
         )
 
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ffn_lab.config import Config, given, precedence, settings
+from ffn_lab.config import Config, given, precedence, settings, surgery
 from ffn_lab.config.given import PathLike
+from ffn_lab.config.model import MAX_CONTEXT
 from ffn_lab.errors import InputError
 from ffn_lab.pretrained import architectures
 from ffn_lab.pretrained.repository import Repository
@@ -18,6 +19,7 @@ from ffn_lab.records.run import Summary, split_name
 from ffn_lab.report import tables
 from ffn_lab.system import resuming, startup
 from ffn_lab.system.console import say
+from ffn_lab.system.plugins import fingerprints
 
 Changes = Mapping[str, object] | None
 Plugins = Sequence[PathLike]
@@ -61,7 +63,7 @@ def evaluate(
 ) -> Evaluation:
     is_new = "data.dataset" in given.gather(None, None, changes)
     name = split_name(split) if split else None if is_new else "test"
-    origin, config = _open(run, changes, plugins, offline, needs_data=True)
+    origin, config = open_model(run, changes, plugins, offline, needs_data=True)
     startup.load_tensorflow(plugins)
     from ffn_lab.workflows.evaluate import evaluate
 
@@ -77,7 +79,7 @@ def inspect(
     offline: bool,
 ) -> Inspection:
     name = split_name(split)
-    origin, config = _open(run, changes, plugins, offline, needs_data=True)
+    origin, config = open_model(run, changes, plugins, offline, needs_data=True)
     out = (
         origin
         if isinstance(origin, RunFolder) and workdir is None
@@ -102,7 +104,7 @@ def predict(
 ) -> Predictions:
     if not (1 <= length <= 100_000 and 0 <= temperature <= 100):
         raise InputError("--length goes from 1 to 100,000, and --temperature from 0 to 100.")
-    origin, config = _open(run, changes, plugins, offline, also_free=("seed",))
+    origin, config = open_model(run, changes, plugins, offline, also_free=("seed",))
     inputs = [inputs] if isinstance(inputs, str | Path) else inputs
     path = None if output is None else files.new_path(output)
     if config.model.stem == "tokens":
@@ -121,8 +123,35 @@ def predict(
     return result
 
 
+def edit(
+    run: PathLike,
+    changes: Changes,
+    prune: float | str | None,
+    drop: surgery.Layers,
+    swap: surgery.Swaps,
+    workdir: PathLike | None,
+    plugins: Plugins,
+    offline: bool,
+) -> Summary:
+    asked = given.gather(None, None, changes)
+    for_swaps = {key: asked.pop(key) for key in [*asked] if key.startswith(surgery.OF_SWAPS)}
+    planned = surgery.Surgery.read(prune, drop, swap, for_swaps)
+    origin, config = open_model(run, asked, plugins, offline, needs_data=True, also_free=("seed",))
+    planned.check(config.model)
+    if not plugins:
+        given.check_names(planned.applied(config.model))
+    folder = RunFolder.new(workdir, "edit")
+    if folder.path.resolve() == Path(run).expanduser().resolve():
+        raise InputError(f"{run} is the source, which is never changed. Choose another --workdir.")
+    startup.load_tensorflow(plugins)
+    from ffn_lab.workflows.edit import edit
+
+    config = config.model_copy(update={"plugins": config.plugins | fingerprints(plugins)})
+    return edit(origin, config, planned, folder, str(run), offline)
+
+
 def export(run: PathLike, output: PathLike | None, plugins: Plugins, offline: bool) -> Export:
-    origin, config = _open(run, None, plugins, offline)
+    origin, config = open_model(run, None, plugins, offline)
     if output is None and not isinstance(origin, RunFolder):
         raise InputError(f"{run} is not a run folder to write into. Add --output=DIR.")
     path = files.new_path(Path(run, "export") if output is None else output)
@@ -155,11 +184,34 @@ def describe(
 
 
 def load_model(source: PathLike, changes: Changes, plugins: Plugins, offline: bool) -> Any:
-    origin, config = _open(source, changes, plugins, offline)
+    origin, config = open_model(source, changes, plugins, offline)
     startup.load_tensorflow(plugins)
     from ffn_lab.workflows.trained import load
 
-    return load(origin, config).whole_model()
+    return load(origin, config, reads_text=False).whole_model()
+
+
+def load_tokenizer(source: PathLike, offline: bool) -> Any:
+    is_checkpoint = architectures.is_checkpoint(str(source))
+    origin = Repository(str(source), offline) if is_checkpoint else RunFolder.existing(source)
+    startup.load_tensorflow()
+    from ffn_lab.workflows.activations import Tokenizer
+    from ffn_lab.workflows.trained import tokenizer_of
+
+    return Tokenizer(tokenizer_of(origin))
+
+
+def activations(
+    source: PathLike, text: str, layers: surgery.Layers, plugins: Plugins, offline: bool
+) -> dict[str, object]:
+    origin, config = open_model(source, None, plugins, offline)
+    chosen = None if layers is None else surgery.layers(layers, "layers")
+    if absent := [layer for layer in chosen or () if not 0 <= layer < config.model.depth]:
+        raise InputError(f"There is no layer {absent[0]}. {config.model.lacks(absent[0])}")
+    startup.load_tensorflow(plugins)
+    from ffn_lab.workflows.activations import activations
+
+    return activations(origin, config, text, chosen)
 
 
 def load_feedforward(checkpoint: PathLike, offline: bool) -> list[Any]:
@@ -169,7 +221,7 @@ def load_feedforward(checkpoint: PathLike, offline: bool) -> list[Any]:
     return llama_feedforward(Repository(str(checkpoint), offline))
 
 
-def _open(
+def open_model(
     name: PathLike,
     changes: Changes,
     plugins: Plugins,
@@ -187,9 +239,12 @@ def _open(
     if needs_data and "data.dataset" not in asked:
         raise InputError(f"{name} comes with no data. Add --dataset.")
     repository = Repository(str(name), offline)
-    architecture = architectures.read(repository).settings
-    recipe = precedence.recipe(precedence.kind_given(architecture))
-    own = settings.validate(recipe | architecture | {"train.batch_size": 8})
+    architecture = architectures.read(repository)
+    recipe = precedence.recipe(precedence.kind_given(architecture.settings))
+    usual: settings.Settings = {"train.batch_size": 8}
+    if architecture.longest and not needs_data:  # A corpus is cut into short windows, for speed.
+        usual["model.context"] = min(architecture.longest, MAX_CONTEXT)
+    own = settings.validate(recipe | architecture.settings | usual)
     return repository, given.reopened_config(own, asked, plugins, (*also_free, "model.context"))
 
 

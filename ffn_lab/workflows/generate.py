@@ -21,7 +21,7 @@ def generate(
     tokenizer = trained.tokenizer
     assert tokenizer, "only a model of text gets here"
     encoded = [tokenizer.encode_prompt(prompt) for prompt in prompts]
-    if not all(encoded):
+    if not (all(prompts) and all(encoded)):
         raise InputError("A prompt is empty. Give at least one character.")
     decoder = Decoder(trained.core, config.model)
     random, results = np.random.default_rng(config.seed), []
@@ -34,5 +34,7 @@ def generate(
                 else logits.argmax()
             )
             ids.append(int(chosen))
-        results.append(Continued(prompt=prompt, continuation=tokenizer.decode(ids[-length:])))
+        # Decoded alone, the new tokens would lose their first space under some tokenizers.
+        continuation = tokenizer.decode(ids)[len(tokenizer.decode(ids[:-length])) :]
+        results.append(Continued(prompt=prompt, continuation=continuation))
     return Predictions(predictions=results)

@@ -1,43 +1,66 @@
 """Starts a new model from the weights of a trained one, for `--init_from`."""
 
+from pathlib import Path
+
 import keras
 
+from ffn_lab.config import Config
 from ffn_lab.errors import InputError
+from ffn_lab.models import cost
 from ffn_lab.pretrained import architectures, weights
 from ffn_lab.pretrained.repository import Repository
 from ffn_lab.records.folders import RunFolder
 from ffn_lab.records.spec import DataSpec, dimensions
-from ffn_lab.workflows import trained
+from ffn_lab.workflows import checks, trained
+from ffn_lab.workflows.trained import Origin
 
 
-def input_statistics(origin: str, data: DataSpec, offline: bool) -> DataSpec:
+def origin_of(config: Config, offline: bool) -> Origin | None:
+    if not (source := config.model.init_from):
+        return None
+    if architectures.is_run(source):
+        return RunFolder(Path(source).expanduser())
+    return Repository(source, offline)
+
+
+def check_source(origin: Origin, config: Config) -> None:
+    """What can be refused before a text is tokenized."""
+    checks.check_weights_fit(cost.measure(config.model, trained.outline(origin, config)))
+
+
+def input_statistics(origin: Origin, config: Config, data: DataSpec) -> DataSpec:
     """The data as the model of `--init_from` expects it: standardised as its own inputs were."""
-    if architectures.is_run(origin):
-        theirs = trained.spec_of(RunFolder.existing(origin))
-        shape, statistics = theirs.input_shape, {"mean": theirs.mean, "std": theirs.std}
-    else:
-        architecture = architectures.read(Repository(origin, offline))
-        if architecture.kind != "timm_mixer":
-            raise InputError(
-                "--init_from takes a run or a Mixer. GPT-2 opens in inspect, evaluate and predict."
-            )
-        shape, statistics = architecture.input_shape, architecture.statistics
-    if shape != data.input_shape:
+    if data.tokens:
+        return data
+    theirs = trained.outline(origin, config)
+    if theirs.input_shape != data.input_shape:
         raise InputError(
-            f"{origin} takes {dimensions(shape)} inputs, "
+            f"{config.model.init_from} takes {dimensions(theirs.input_shape)} inputs, "
             f"and {data.name} has {dimensions(data.input_shape)}."
         )
-    return data.model_copy(update=statistics)
+    return data.model_copy(update={"mean": theirs.mean, "std": theirs.std})
 
 
-def initialise(core: keras.Model, origin: str, spec: DataSpec, offline: bool) -> None:
-    """Give a new model the weights of `--init_from`. Its head stays new, unless the classes are
-    those of the run that it starts from."""
-    if not architectures.is_run(origin):
-        weights.fill_timm_mixer(core, Repository(origin, offline), with_head=False)
+def keeps_head(origin: Origin, spec: DataSpec) -> bool:
+    """A language model does, and so does a run whose classes are those of the new data."""
+    if isinstance(origin, Repository):
+        return bool(spec.tokens)
+    return trained.spec_of(origin).classes == spec.classes
+
+
+def initialise(core: keras.Model, origin: Origin, spec: DataSpec) -> None:
+    """Give a new model the weights of `--init_from`."""
+    with_head = keeps_head(origin, spec)
+    if isinstance(origin, Repository):
+        weights.fill(core, origin, with_head)
         return
-    folder = RunFolder.existing(origin)
-    source = trained.load(folder, folder.config())
+    source = trained.load(origin, origin.config())
     for ours, theirs in zip(core.layers, source.core.layers, strict=True):
-        if ours.name != "head" or source.spec.classes == spec.classes:
+        if ours.name != "head" or with_head:
             ours.set_weights(theirs.get_weights())
+
+
+def check_head_is_trained(origin: Origin, config: Config, spec: DataSpec) -> None:
+    only = config.train.only
+    if only and "head" not in only and not keeps_head(origin, spec):
+        raise InputError("The model gets a new head for these classes. Add head to train.only.")

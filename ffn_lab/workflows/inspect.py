@@ -1,19 +1,18 @@
 """What each block of a trained model does, as a page and as JSON."""
 
-from collections.abc import Iterator
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ffn_lab.config import Config
 from ffn_lab.data import splits
-from ffn_lab.data.rows import Split
 from ffn_lab.data.text.tokenizers import Tokenizer
 from ffn_lab.errors import InputError
-from ffn_lab.models import cost
-from ffn_lab.probes import analysis, diagnosis, health, measures, routing, weights
-from ffn_lab.probes.samples import Sampler
+from ffn_lab.probes import analysis, diagnosis, health, linear, measures, routing, weights
 from ffn_lab.probes.taps import Anatomy, Block
+from ffn_lab.probes.units import Ranking
 from ffn_lab.records import files
 from ffn_lab.records.folders import Folder, RunFolder
 from ffn_lab.records.inspection import (
@@ -22,14 +21,21 @@ from ffn_lab.records.inspection import (
     Inspection,
     Mistake,
     Passage,
+    RankedUnit,
     Unit,
+    UnitRanking,
 )
 from ffn_lab.records.run import Summary
-from ffn_lab.report import inspect_page
+from ffn_lab.report import inspect_page, tables
+from ffn_lab.system.console import say
 from ffn_lab.training import cluster, scores
+from ffn_lab.workflows import ranking
 from ffn_lab.workflows.trained import Origin, Trained, load
 
 _FIT_EXAMPLES, _EXAMPLES, _CKA_EXAMPLES = 2000, 1000, 500
+_OF_A_TEXT = 4096  # In place of the first two. A sample has twice as many tokens.
+_TOKENS_WITHOUT = 2048  # Leaving each block out in turn costs a pass for every other block.
+_FIRST_UNITS = 20
 _BLOCKS_SHOWN, _UNITS, _EXAMPLES_A_UNIT, _MISTAKES = 6, 6, 6, 16
 _PASSAGE_CHARACTERS, _PROMOTED = 44, 8
 
@@ -38,24 +44,39 @@ def inspect(origin: Origin, config: Config, out: Folder, split: str, offline: bo
     cluster.start(config.runtime)
     trained = load(origin, config)
     data, spec = trained.load_data(offline), trained.spec
-    anatomy, sampler = (
-        Anatomy(trained.core),
-        Sampler(config, spec, cost.measure(config.model, spec)),
-    )
-    shown = splits.sample_of_labels(getattr(data, split), _EXAMPLES)
-    sample, raw = sampler.take(shown, _EXAMPLES), shown.take(np.arange(len(shown)))
+    anatomy, sampler = Anatomy(trained.core), trained.sampler()
+    fitted, count = (_OF_A_TEXT, _OF_A_TEXT) if spec.tokens else (_FIT_EXAMPLES, _EXAMPLES)
+    shown = splits.sample_of_labels(getattr(data, split), count)
+    sample, raw = sampler.all_of(shown), shown.take(np.arange(len(shown)))
     if spec.tokens and (sample.labels < 0).any():
         raise InputError(f"The {split} split is shorter than one window. Use a longer text.")
-    labels, trace = sample.labels.ravel(), analysis.trace(anatomy, sample)
+    ranked = ranking.rank(anatomy, sampler, data)
+    say("Probing the blocks...")
+    probes = linear.Probes.on(anatomy, sampler.of_training(data, fitted))
+    first = _first(ranked, rows := ranking.rows(ranked))
+    numbers = {block: [row.unit for row in own] for block, own in first.items()}
+    labels, trace = sample.labels.ravel(), analysis.trace(anatomy, sample, numbers, probes.choices)
     if not np.isfinite(trace.outcomes.losses).all():
         raise InputError("The model overflows. `report` shows how it got there.")
-    stem_probe, blocks = _blocks(anatomy, sampler, data.train, sample, trace)
+    task, (stem_probe, *probed) = probes.scores(sample, trace)
+    batch = sampler.probe_batch(data.train)
+    blocks = [
+        InspectedBlock(**dict(block), probe=probe, loss_without=loss, sparsity=sparsity)
+        for block, probe, loss, sparsity in zip(
+            health.profile(anatomy, batch.x, batch.labels).blocks,
+            probed,
+            _losses_without(anatomy, sample, trace),
+            trace.sparsity,
+            strict=True,
+        )
+    ]
     run = origin if isinstance(origin, RunFolder) else None
     summary = run.summary() if run else None
     loss, predicted = float(trace.outcomes.losses.mean()), trace.outcomes.predicted
     has_confusion = bool(spec.classes) and not trained.tokenizer
     has_experts = any(block.loads for block in blocks)
-    stride = 1 + len(labels) // (_CKA_EXAMPLES + 1)
+    typical = analysis.typical_rows(anatomy, sample)
+    compared = np.random.default_rng(0).permutation(typical)[:_CKA_EXAMPLES]
     result = Inspection(
         workdir=str(out.path),
         page=str(out.path / "inspect.html"),
@@ -70,10 +91,15 @@ def inspect(origin: Origin, config: Config, out: Folder, split: str, offline: bo
         r2=None if spec.classes else 1 - loss / float(labels.var() or 1),
         diagnosis=summary.diagnosis if isinstance(summary, Summary) else None,
         history=run.probes() if run else [],
+        probe_task=task,
         stem_probe=stem_probe,
         blocks=blocks,
-        cka=measures.cka([stream[::stride] for stream in trace.streams]).tolist(),
-        units=list(_units(trained, anatomy, trace, raw)),
+        cka=measures.cka([stream[compared] for stream in trace.streams]).tolist(),
+        ranking=_tabulated(ranked, rows, out) if rows else None,
+        units=[
+            _described(trained, anatomy, own, block, trace, typical, raw)
+            for block, own in first.items()
+        ],
         experts=routing.experts(anatomy, sample, spec) if has_experts else None,
         routing_diagnosis=diagnosis.collapse(blocks),
         mistakes=_mistakes(trained, trace.outcomes, labels, raw),
@@ -92,59 +118,66 @@ def inspect(origin: Origin, config: Config, out: Folder, split: str, offline: bo
             data.features.texts(shown.index) if data.features else None,
         )
     files.write_record(out.path / "inspect.json", result)
-    inspect_page.write(out.path / "inspect.html", result, exhibits)
+    inspect_page.write(out.path / "inspect.html", result, exhibits, rows)
     return result
 
 
-def _blocks(
-    anatomy: Anatomy, sampler: Sampler, train: Split, sample: analysis.Sample, trace: analysis.Trace
-) -> tuple[float | None, list[InspectedBlock]]:
-    """The linear probe after the stem, and each block's measures."""
-    fit, batch = sampler.take(train, _FIT_EXAMPLES), sampler.probe_batch(train)
-    stem_probe, *probes = (
-        analysis.linear_probe(fit_x, fit.labels.ravel(), x, sample.labels.ravel())
-        for fit_x, x in zip(analysis.trace(anatomy, fit).streams, trace.streams, strict=True)
-    )
-    measured = health.profile(anatomy, batch.x, batch.labels).blocks
-    losses = analysis.loss_without_each(anatomy, sample)
-    return stem_probe, [
-        InspectedBlock(**dict(block), probe=probe, loss_without=loss, sparsity=sparsity)
-        for block, probe, loss, sparsity in zip(
-            measured, probes, losses, trace.sparsity, strict=True
-        )
+def _losses_without(
+    anatomy: Anatomy, sample: analysis.Sample, trace: analysis.Trace
+) -> list[float | None]:
+    """A text's rise is measured on some of its windows, and added to the loss of them all."""
+    stride = math.ceil(sample.labels.size / _TOKENS_WITHOUT)
+    some = replace(sample, x=sample.x[::stride], labels=sample.labels[::stride])
+    losses = trace.outcomes.losses.reshape(len(sample.x), -1)
+    offset = float(losses.mean() - losses[::stride].mean())
+    return [
+        None if own is None else own + offset for own in analysis.loss_without_each(anatomy, some)
     ]
 
 
-def _units(
-    trained: Trained, anatomy: Anatomy, trace: analysis.Trace, raw: np.ndarray
-) -> Iterator[BlockUnits]:
-    def unit(block: Block, number: int, rows: list[int], peaks: np.ndarray) -> Unit:
+def _tabulated(ranked: Ranking, rows: list[RankedUnit], out: Folder) -> UnitRanking:
+    path = out.path / "units.csv"
+    cells = [[tables.rounded(value) for _, value in row] for row in rows]
+    files.write_text(path, tables.comma_separated(list(RankedUnit.model_fields), cells))
+    return UnitRanking(
+        table=str(path),
+        units=len(rows),
+        examples=ranked.labels,
+        loss=ranked.loss,
+        first=rows[:_FIRST_UNITS],
+    )
+
+
+def _first(ranked: Ranking, rows: list[RankedUnit]) -> dict[Block, list[RankedUnit]]:
+    """The first rows of each of a spread of the feedforward layers."""
+    blocks = [own.block for own in ranked.blocks if own.block.kind == "feedforward"]
+    places = np.linspace(0, len(blocks) - 1, min(len(blocks), _BLOCKS_SHOWN)).round().astype(int)
+    return {
+        block: [row for row in rows if (row.block, row.kind) == (block.number, block.kind)][:_UNITS]
+        for block in (blocks[at] for at in places)
+    }
+
+
+def _described(
+    trained: Trained,
+    anatomy: Anatomy,
+    rows: list[RankedUnit],
+    block: Block,
+    trace: analysis.Trace,
+    typical: np.ndarray,
+    raw: np.ndarray,
+) -> BlockUnits:
+    found = []
+    for row, peaks in zip(rows, trace.peaks[block].T, strict=True):
+        places = typical[np.argsort(-peaks[typical], kind="stable")[:_EXAMPLES_A_UNIT]].tolist()
         passages = promotes = None
         if tokenizer := trained.tokenizer:
-            passages = [_passage(tokenizer, raw, at) for at in rows]
-            promoted = weights.promoted_tokens(anatomy, block, number, _PROMOTED)
+            passages = [_passage(tokenizer, raw, at) for at in places]
+            promoted = weights.promoted_tokens(anatomy, block, row.unit, _PROMOTED)
             promotes = [trained.spec.classes[token] for token in promoted]
-        activations = peaks[rows, number].tolist()
-        return Unit(
-            unit=number,
-            examples=rows,
-            activations=activations,
-            passages=passages,
-            promotes=promotes,
-        )
-
-    found = [
-        (block, peaks)
-        for block, peaks in zip(anatomy.blocks, trace.peaks, strict=True)
-        if peaks is not None and block.kind == "feedforward"
-    ]
-    for index in np.linspace(0, len(found) - 1, min(len(found), _BLOCKS_SHOWN)).round().astype(int):
-        block, peaks = found[index]
-        if (window := len(peaks) // len(raw)) > 1:
-            # A window's first token has outsized activations whatever it is, and no passage.
-            peaks = np.where(np.arange(len(peaks))[:, None] % window, peaks, np.median(peaks, 0))
-        top = analysis.top_examples(peaks, _UNITS, _EXAMPLES_A_UNIT).items()
-        yield BlockUnits(block=block.number, units=[unit(block, *each, peaks) for each in top])
+        shown = {"examples": places, "activations": peaks[places].tolist()}
+        found.append(Unit(**dict(row), **shown, passages=passages, promotes=promotes))
+    return BlockUnits(block=block.number, units=found)
 
 
 def _passage(tokenizer: Tokenizer, windows: np.ndarray, at: int) -> Passage:

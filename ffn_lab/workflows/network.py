@@ -40,10 +40,9 @@ class Network:
 
     @classmethod
     def checked(cls, session: Session, config: Config, data: Dataset) -> Self:
-        if origin := config.model.init_from:
-            data = replace(
-                data, spec=init_from.input_statistics(origin, data.spec, session.offline)
-            )
+        if origin := init_from.origin_of(config, session.offline):
+            data = replace(data, spec=init_from.input_statistics(origin, config, data.spec))
+            init_from.check_head_is_trained(origin, config, data.spec)
         measured = cost.measure(config.model, data.spec)
         checks.check_memory(config, measured, session.cluster)
         checks.check_causal(config, data)
@@ -113,8 +112,8 @@ class Network:
     def _first_model(self) -> keras.Model:
         """A model newly built under the run's seed, since Keras cannot initialise one again."""
         core = builder.build_core(self.config.model, self.data.spec, seed=self.config.seed)
-        if origin := self.config.model.init_from:
-            init_from.initialise(core, origin, self.data.spec, self.session.offline)
+        if origin := init_from.origin_of(self.config, self.session.offline):
+            init_from.initialise(core, origin, self.data.spec)
         return core
 
 

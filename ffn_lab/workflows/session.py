@@ -1,11 +1,8 @@
 """What runs in one process share: the devices, a data set and a compiled model."""
 
-from pathlib import Path
-
 from ffn_lab.config import Config, settings
 from ffn_lab.data import sources
 from ffn_lab.data.rows import Dataset, Readers
-from ffn_lab.data.text import tokenizers
 from ffn_lab.errors import InputError, LabError, first_line
 from ffn_lab.models import builder
 from ffn_lab.records.folders import RunFolder
@@ -13,6 +10,7 @@ from ffn_lab.system import plugins
 from ffn_lab.training import batches
 from ffn_lab.training.cluster import Cluster
 from ffn_lab.training.trainer import Trainer
+from ffn_lab.workflows import init_from, trained
 
 # Settings that are values to the compiled step, or that it never sees.
 _NOT_COMPILED = (
@@ -44,22 +42,26 @@ class Session:
     def dataset(self, config: Config, begun: RunFolder | None = None) -> tuple[Dataset, str]:
         """The data, and the value of `data.dataset` that names it.
 
-        A run that has `begun` keeps its stored subwords, and one that starts from another run
+        A run that has `begun` keeps its stored subwords, and one that starts from another model
         takes that one's tokens.
         """
-        stored = begun if begun and begun.tokenizer.exists() else None
-        if not stored and config.model.window and config.model.init_from:
-            stored = RunFolder(Path(config.model.init_from).expanduser())
-        spec = stored.spec() if stored else None
-        key = config.data, config.model.window, spec
+        origin = init_from.origin_of(config, self.offline) if config.model.window else None
+        source = begun if begun and begun.tokenizer.exists() and begun.spec() else origin
+        key = (
+            config.data,
+            config.model.window,
+            source.spec() if isinstance(source, RunFolder) else source,
+        )
         if self._data is None or self._data[0] != key:
             self._data = None
+            if origin:
+                init_from.check_source(origin, config)
             loaded = sources.load(
                 config.data,
                 offline=self.offline,
                 readers=Readers(self.cluster.worker, self.cluster.workers, self.cluster.total),
                 context=config.model.window,
-                tokenizer=tokenizers.of_run(stored, spec) if stored and spec else None,
+                tokenizer=trained.tokenizer_of(source) if source else None,
             )
             self._data = key, *loaded
         return self._data[1:]

@@ -14,6 +14,7 @@ from ffn_lab.errors import InputError, first_line
 from ffn_lab.models import builder, cost, whole
 from ffn_lab.pretrained import architectures, weights
 from ffn_lab.pretrained.repository import Repository
+from ffn_lab.probes.samples import Sampler
 from ffn_lab.records.folders import RunFolder
 from ffn_lab.records.spec import DataSpec
 from ffn_lab.system.console import warn
@@ -32,6 +33,9 @@ class Trained:
 
     def whole_model(self) -> keras.Model:
         return whole.model(self.core, self.config, self.spec)
+
+    def sampler(self) -> Sampler:
+        return Sampler(self.config, self.spec, cost.measure(self.config.model, self.spec))
 
     def load_data(self, offline: bool) -> Dataset:
         """The data set that the settings name, as this model takes it."""
@@ -71,9 +75,36 @@ class Trained:
         return source.name, "all" if held_out is None else "test", rows
 
 
-def load(origin: Origin, config: Config) -> Trained:
-    """The model is built from settings and given its weights, so no stored file names any code."""
-    return _run(origin, config) if isinstance(origin, RunFolder) else _checkpoint(origin, config)
+def load(
+    origin: Origin, config: Config, *, reads_text: bool = True, copies: int = checks.COPIES_TO_RUN
+) -> Trained:
+    """The model is built from settings and given its weights, so no stored file names any code.
+
+    A checkpoint that is only given token ids needs no tokenizer. The memory must have room for so
+    many `copies` of the weights.
+    """
+    spec = outline(origin, config)
+    checks.check_weights_fit(cost.measure(config.model, spec), copies)  # Before a large download.
+    if isinstance(origin, RunFolder):
+        return _run(origin, config, spec)
+    return _checkpoint(origin, config, spec, reads_text)
+
+
+def outline(origin: Origin, config: Config) -> DataSpec:
+    """What the model takes and gives. A checkpoint's tokens have no names yet."""
+    if isinstance(origin, RunFolder):
+        return spec_of(origin)
+    architecture = architectures.read(origin)
+    facts: dict[str, object] = {"name": origin.source, "classes": architecture.class_names}
+    facts |= {"input_shape": architecture.input_shape, **architecture.statistics}
+    if architecture.longest:
+        if config.model.context > architecture.longest:
+            raise InputError(
+                f"{origin.name} has a context of {architecture.longest:,}. Lower model.context."
+            )
+        facts |= {"input_shape": (config.model.context,), "input_dtype": "int32"}
+        facts |= {"classes": ("",) * architecture.classes, "tokens": tokenizers.Subwords.kind}
+    return DataSpec.model_validate(facts)
 
 
 def spec_of(folder: RunFolder) -> DataSpec:
@@ -82,8 +113,7 @@ def spec_of(folder: RunFolder) -> DataSpec:
     return spec
 
 
-def _run(folder: RunFolder, config: Config) -> Trained:
-    spec = spec_of(folder)
+def _run(folder: RunFolder, config: Config, spec: DataSpec) -> Trained:
     core = builder.build_core(config.model, spec)
     try:
         if folder.model.exists():
@@ -103,33 +133,30 @@ def _run(folder: RunFolder, config: Config) -> Trained:
     return Trained(core, config, spec, tokenizers.of_run(folder, spec) if spec.tokens else None)
 
 
-def _checkpoint(checkpoint: Repository, config: Config) -> Trained:
-    architecture, tokenizer = architectures.read(checkpoint), None
-    facts: dict[str, object]
-    if architecture.kind == "gpt2":
-        if (path := checkpoint.file("tokenizer.json")) is None:
-            raise InputError(f"{checkpoint.name} has no tokenizer.json.")
-        tokenizer = tokenizers.Subwords.read(path, architecture.classes)
-        facts = {
-            "input_shape": (config.model.context,),
-            "input_dtype": "int32",
-            "classes": tokenizer.vocabulary,
-            "tokens": tokenizer.kind,
-            "separator": tokenizer.separator,
-        }
-    elif architecture.classes:
-        facts = {
-            "input_shape": architecture.input_shape,
-            "classes": tuple(map(str, range(architecture.classes))),
-            **architecture.statistics,
-        }
-    else:
+def tokenizer_of(origin: Origin) -> tokenizers.Tokenizer:
+    """A language model's, without its weights."""
+    if isinstance(origin, RunFolder):
+        if (spec := spec_of(origin)).tokens:
+            return tokenizers.of_run(origin, spec)
+    elif (architecture := architectures.read(origin)).longest:
+        if (path := origin.file("tokenizer.json")) is None:
+            raise InputError(
+                f"{origin.name} has no tokenizer.json. Save one beside its weights, with "
+                "transformers' save_pretrained."
+            )
+        return tokenizers.Subwords.read(path, architecture.classes, is_pretrained=True)
+    raise InputError("This model does not read text, so it has no tokenizer.")
+
+
+def _checkpoint(
+    checkpoint: Repository, config: Config, spec: DataSpec, reads_text: bool
+) -> Trained:
+    if not spec.classes:
         raise InputError(f"{checkpoint.name} has no head. Train one with --init_from.")
-    spec = DataSpec.model_validate({"name": checkpoint.source} | facts)
-    checks.check_weights_fit(cost.measure(config.model, spec))
-    core = builder.build_core(config.model, spec)
+    tokenizer = tokenizer_of(checkpoint) if spec.tokens and reads_text else None
     if tokenizer:
-        weights.fill_gpt2(core, checkpoint)
-    else:
-        weights.fill_timm_mixer(core, checkpoint, with_head=True)
+        facts = {"classes": tokenizer.vocabulary, "separator": tokenizer.separator}
+        spec = spec.model_copy(update=facts)
+    core = builder.build_core(config.model, spec)
+    weights.fill(core, checkpoint)
     return Trained(core, config, spec, tokenizer)

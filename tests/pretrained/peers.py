@@ -1,6 +1,8 @@
 """Run in the peers' environment: writes checkpoints, and what their own libraries compute."""
 
+import functools
 import json
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
@@ -35,26 +37,22 @@ def llama(folder):
     return feedforward(model)
 
 
-def whole(folder, name="Llama", **options):
-    """Its weights as arrays, and its logits."""
-    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "vocab_size": 50}
-    config = getattr(transformers, f"{name}Config")(**sizes, num_attention_heads=4, **options)
-    model = shaken(getattr(transformers, f"{name}ForCausalLM")(config))
+def whole(folder, family="Llama", **keys):
+    """A tiny random model, as transformers opens it from a config.json that has only these keys."""
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 3, "vocab_size": 50}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    if family == "GPT2":
+        sizes = {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 300, "vocab_size": 50}
+    written = json.dumps({"model_type": family.lower()} | sizes | keys)
+    (folder / "config.json").write_text(written)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = shaken(transformers.AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(folder)
+    # Beside it is the same model with the config.json that transformers writes today.
+    shutil.copytree(folder, folder.with_name(f"{folder.name}_resaved"))
+    (folder / "config.json").write_text(written)
     ids = torch.randint(50, (2, 300))
-    return {"x": ids, "y": model(ids).logits, **model.state_dict()}
-
-
-def plain_llama(folder):
-    return whole(folder)
-
-
-def grouped_tied_llama(folder):
-    return whole(folder, num_key_value_heads=2, tie_word_embeddings=True)
-
-
-def qwen3(folder):
-    """A Llama with QK norm."""
-    return whole(folder, "Qwen3", num_key_value_heads=1, head_dim=8)
+    return {"x": ids, "y": model(ids).logits}
 
 
 def experts(name, block, **options):
@@ -84,7 +82,14 @@ def deepseek(_):
 
 def smollm(_):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return feedforward(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32))
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids, units = tokenizer(PROMPT * 6, return_tensors="pt").input_ids, []
+    down = model.model.layers[7].mlp.down_proj
+    hook = down.register_forward_pre_hook(lambda _, inputs: units.append(inputs[0][0]))
+    found = {"prompt": PROMPT * 6, "ids": ids, "logits": model(ids).logits, "units": units[0]}
+    hook.remove()
+    return feedforward(model) | found
 
 
 def distilgpt2(_):
@@ -125,8 +130,12 @@ def mixer(folder):
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    writers = (llama, smollm, distilgpt2, mixer, plain_llama, grouped_tied_llama, qwen3)
-    for write in (*writers, mixtral, olmoe, deepseek):
-        folder = Path(sys.argv[1], write.__name__)
+    writers = {
+        own.__name__: own for own in (llama, smollm, distilgpt2, mixer, mixtral, olmoe, deepseek)
+    }
+    families = json.loads(Path(__file__).with_name("families.json").read_text())
+    writers |= {name: functools.partial(whole, **keys) for name, keys in families.items()}
+    for name, write in writers.items():
+        folder = Path(sys.argv[1], name)
         folder.mkdir()
         np.savez(folder / "expected.npz", **write(folder))

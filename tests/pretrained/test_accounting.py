@@ -8,7 +8,8 @@ from safetensors.numpy import save_file
 
 from ffn_lab import api
 from ffn_lab.errors import InputError
-from tests.support import TINY, idx_folder
+from tests.pretrained.made_up import VOCABULARY, WIDTH, llama
+from tests.support import TINY, idx_folder, verses
 
 
 def mixer(folder, change=None, architecture="mixer_s16_224"):
@@ -66,6 +67,40 @@ def test_other_architectures_and_pickles_are_refused(tmp_path):
     for source in (tmp_path, tmp_path / "pytorch_model.bin"):
         with pytest.raises(InputError, match="Pickled checkpoints"):
             api.load_model(source)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"rope_scaling": {"rope_type": "longrope"}}, "rope_scaling.rope_type=longrope"),
+        ({"rope_scaling": {"type": "su"}}, "rope_scaling.type=su"),
+        ({"rope_parameters": {"rope_type": "yarn", "mscale": 1}}, "rope_parameters.mscale"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"auto_map": {"AutoModel": "theirs.Model"}}, "auto_map"),
+        ({"hidden_act": "xielu"}, "hidden_act=xielu"),
+        ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
+        ({"attention_bias": True}, "lacks the tensor layers.0.self_attn.q_proj.bias"),
+        ({"extra": {"lm_head.weight": np.ones((VOCABULARY, WIDTH))}}, "is not its embedding"),
+        ({"extra": {"score.weight": np.ones(3)}}, "no place for: score.weight"),
+        ({"hidden_size": 2**17, "intermediate_size": 2**19}, "does not fit in this machine's"),
+    ],
+)
+def test_what_a_llama_has_and_the_lab_lacks_is_refused_by_name(tmp_path, keys, cause):
+    with pytest.raises(InputError, match=cause):
+        api.load_model(llama(tmp_path, **keys))
+
+
+def test_only_text_needs_a_tokenizer_and_no_context_passes_the_checkpoints(tmp_path):
+    text = {"data.dataset": verses(tmp_path), "model.context": 101}
+    with pytest.raises(InputError, match="has a context of 100"):
+        api.train(None, text | {"model.init_from": llama(tmp_path)})
+    (tmp_path / "tokenizer.json").unlink()
+    assert api.load_model(tmp_path)(np.zeros((1, 100), "int32")).shape == (1, 100, VOCABULARY)
+    with pytest.raises(InputError, match=r"has no tokenizer\.json"):
+        api.predict(tmp_path, "sun")
 
 
 def test_offline_never_asks_the_hub():

@@ -1,16 +1,15 @@
 """Imports against transformers and timm. `make test-slow` installs them."""
 
+import json
 import subprocess
 
 import numpy as np
 import pytest
 
 from ffn_lab import api
-from ffn_lab.config import DataConfig, precedence
+from ffn_lab.config import DataConfig
 from ffn_lab.data import sources
 from ffn_lab.layers import MixtureOfExperts
-from ffn_lab.models import builder
-from ffn_lab.records.spec import DataSpec
 from tests.support import ROOT, striped, verses, write_idx
 
 PYTHON = ROOT / ".venv" / "peers" / "bin" / "python"
@@ -20,12 +19,14 @@ pytestmark = [
     pytest.mark.skipif(not PYTHON.exists(), reason="the peers' environment is not set up"),
 ]
 DISTILGPT2 = "hf:distilbert/distilgpt2"
+SMOLLM = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+HERE = ROOT / "tests" / "pretrained"
 
 
 @pytest.fixture(scope="module")
 def peers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("peers")
-    subprocess.run([PYTHON, ROOT / "tests" / "pretrained" / "peers.py", folder], check=True)
+    subprocess.run([PYTHON, HERE / "peers.py", folder], check=True)
     return folder
 
 
@@ -38,48 +39,24 @@ def assert_agrees(ours, theirs):
 @pytest.mark.parametrize("name", ["llama", "smollm"])
 def test_feedforward_layers_equal_transformers(peers, name):
     expected = np.load(peers / name / "expected.npz")
-    layers = api.load_feedforward(
-        peers / name if name == "llama" else "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-    )
+    layers = api.load_feedforward(peers / name if name == "llama" else SMOLLM)
     for layer, theirs in zip(layers, expected["y"], strict=True):
         assert_agrees(layer(expected["x"]), theirs)
 
 
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        ("plain_llama", {}),
-        ("grouped_tied_llama", {"model.kv_heads": 2, "model.tie_head": True}),
-        ("qwen3", {"model.kv_heads": 1, "model.qk_norm": True}),
-    ],
-)
-def test_the_llama_backbone_gives_the_logits_of_transformers(peers, name, changes):
-    theirs = np.load(peers / name / "expected.npz")
-    sizes = {"model.width": 32, "model.depth": 2, "model.block_args.hidden": 40}
-    sizes |= {"model.name": "llama", "model.context": 300, "model.rotary_base": 10_000}
-    spec = DataSpec(name="", input_shape=(300,), classes=("",) * 50, tokens="subwords")
-    core = builder.build_core(precedence.resolve(sizes | changes).model, spec)
-    layers = {
-        "model.embed_tokens": core.get_layer("stem"),
-        "model.norm": core.get_layer("head_norm"),
-    }
-    if "model.tie_head" not in changes:
-        layers["lm_head"] = core.get_layer("head")
-    for index in range(2):
-        block = core.get_layer(f"block_{index + 1}")
-        attention, mlp = block.tokens.branch, block.channels.branch
-        own = {f"mlp.{part}_proj": getattr(mlp, part) for part in ("gate", "up", "down")}
-        own |= {f"self_attn.{p[0]}_proj": getattr(attention, p) for p in ("query", "key", "value")}
-        own |= {f"self_attn.{norm.name[0]}_norm": norm for norm in attention.norms}
-        own |= {"self_attn.o_proj": attention.down, "input_layernorm": block.tokens.norms[0]}
-        own |= {"post_attention_layernorm": block.channels.norms[0]}
-        layers |= {f"model.layers.{index}.{key}": layer for key, layer in own.items()}
-    for key, layer in layers.items():
-        weight = theirs[f"{key}.weight"]
-        layer.set_weights([weight if "embed" in key else weight.T])
-    error = np.abs(core(theirs["x"]) - theirs["y"]).max()
-    print(f"absolute error {error:.1e}")
-    assert error < 1e-4
+@pytest.mark.parametrize("name", json.loads((HERE / "families.json").read_text()))
+def test_each_family_gives_the_logits_of_transformers(peers, name):
+    expected = np.load(peers / name / "expected.npz")
+    for folder in (name, f"{name}_resaved"):
+        assert_agrees(api.load_model(peers / folder)(expected["x"]), expected["y"])
+
+
+def test_smollm_gives_the_ids_the_logits_and_the_activations_of_transformers(peers):
+    expected = np.load(peers / "smollm" / "expected.npz")
+    assert_agrees(api.load_model(SMOLLM)(expected["ids"]), expected["logits"])
+    found = api.activations(SMOLLM, str(expected["prompt"]), 7)
+    np.testing.assert_array_equal(found["ids"], expected["ids"][0])
+    assert_agrees(found["feedforward"][7]["hidden"][1:], expected["units"][1:])
 
 
 @pytest.mark.parametrize(
@@ -136,6 +113,8 @@ def test_distilgpt2_can_be_inspected(tmp_path):
     assert len(feedforward) == 6 and all(0.7 < block["sparsity"] < 1 for block in feedforward)
     assert feedforward[0]["loss_without"] > result["loss"] + 1
     assert len(result["units"][0]["units"][0]["promotes"]) == 8
+    # With each window's first token, these are 0.998 and 7.6.
+    assert result["cka"][4][10] < 0.95 and feedforward[2]["stream_rms"] < 3
 
 
 def test_the_mixer_gives_timms_logits_and_is_evaluated_and_fine_tuned(peers, tmp_path):

@@ -12,7 +12,7 @@ from sklearn.metrics import confusion_matrix
 from ffn_lab import layers
 from ffn_lab.config import precedence, settings
 from ffn_lab.models import builder
-from ffn_lab.probes import analysis, diagnosis, health, hidden, measures, weights
+from ffn_lab.probes import analysis, diagnosis, health, hidden, linear, measures, weights
 from ffn_lab.probes.taps import Anatomy
 from ffn_lab.records.spec import DataSpec
 
@@ -103,7 +103,7 @@ def test_equal_singular_values_count_exactly(rank):
 def test_a_block_that_does_nothing_shows_in_every_probe():
     net = anatomy(depth=3)
     net.blocks[1].branch.down.kernel.assign(np.zeros((32, 8)))
-    blocks, trace = measured(net), analysis.trace(net, SAMPLE)
+    blocks, trace = measured(net), analysis.trace(net, SAMPLE, {})
     assert blocks[1].branch_ratio == 0 < blocks[0].branch_ratio
     assert blocks[1].stream_rms == blocks[0].stream_rms
     loss = trace.outcomes.losses.mean()
@@ -144,9 +144,9 @@ def test_gradient_update_and_histograms_equal_the_hand_computed_ones():
 
 def test_a_linear_probe_reads_what_is_linear_and_nothing_else():
     x = np.random.default_rng(0).normal(size=(2000, 2))
-    linear, crossed = x[:, 0] > 0, x[:, 0] * x[:, 1] > 0
-    assert analysis.linear_probe(x[:1000], linear[:1000], x[1000:], linear[1000:]) > 0.97
-    assert analysis.linear_probe(x[:1000], crossed[:1000], x[1000:], crossed[1000:]) < 0.75
+    plain, crossed = x[:, 0] > 0, x[:, 0] * x[:, 1] > 0
+    assert linear.score(x[:1000], plain[:1000], x[1000:], plain[1000:]) > 0.97
+    assert linear.score(x[:1000], crossed[:1000], x[1000:], crossed[1000:]) < 0.75
 
 
 def test_cka_ignores_rotation_and_scale_and_equals_the_papers_formula():
@@ -162,12 +162,10 @@ def test_a_unit_that_reads_one_pixel_shows_it_and_is_excited_by_it():
     kernel[1 * 6 + 4, 2] = 1
     net.blocks[0].branch.up.kernel.assign(kernel)
     assert np.argwhere(weights.first_filters(net)).tolist() == [[2, 1, 4, 0]]
-    top = analysis.top_examples(analysis.trace(net, SAMPLE).peaks[0], units=1, examples=3)
-    assert top == {2: np.argsort(-X[:, 1, 4, 0])[:3].tolist()}
+    trace = analysis.trace(net, SAMPLE, {net.blocks[0]: [2]})
+    np.testing.assert_allclose(trace.peaks[net.blocks[0]], np.maximum(X[:, 1, 4], 0))
     predicted = net.core(X).numpy().argmax(1)
-    assert analysis.trace(net, SAMPLE).sparsity == [
-        pytest.approx((3 + (X[:, 1, 4] <= 0).mean()) / 4)
-    ]
+    assert trace.sparsity == [pytest.approx((3 + (X[:, 1, 4] <= 0).mean()) / 4)]
     np.testing.assert_array_equal(
         analysis.confusion(analysis.outcomes(net, SAMPLE).predicted, LABELS, 3),
         confusion_matrix(LABELS, predicted),

@@ -91,11 +91,17 @@ class Characters:
 
 
 class Subwords:
-    """A tokenizer of Hugging Face's `tokenizers`. With `size`, it is for a model that exists."""
+    """A tokenizer of Hugging Face's `tokenizers`. With `size`, it is for a model that exists.
+
+    A pretrained model expects a prompt to start as its tokenizer starts one, as with Llama's `<s>`.
+    """
 
     kind = "subwords"
 
-    def __init__(self, definition: str, size: int | None = None) -> None:
+    def __init__(
+        self, definition: str, size: int | None = None, is_pretrained: bool = False
+    ) -> None:
+        self._is_pretrained = is_pretrained
         self._tokenizer = tokenizer = tokenizers.Tokenizer.from_str(definition)
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -112,11 +118,11 @@ class Subwords:
         self.vocabulary = tuple(tokenizer.decode_batch(singly, skip_special_tokens=False))
 
     @classmethod
-    def read(cls, path: Path, size: int | None = None) -> Self:
+    def read(cls, path: Path, size: int | None = None, is_pretrained: bool = False) -> Self:
         try:
             if path.stat().st_size > MAX_FILE_BYTES:
                 raise ValueError(f"it is larger than {MAX_FILE_BYTES // 2**20} MiB, the limit")
-            return cls(path.read_text("utf-8-sig"), size)
+            return cls(path.read_text("utf-8-sig"), size, is_pretrained)
         except Exception as error:  # The library raises nothing narrower.
             cause = getattr(error, "strerror", None) or first_line(error)
             raise InputError(f"Cannot use {path} as a tokenizer.json: {cause}.") from None
@@ -124,7 +130,9 @@ class Subwords:
     def encode(self, texts: Sequence[str], is_corpus: bool = True) -> list[np.ndarray]:
         self._tokenizer.encode_special_tokens = is_corpus
         try:
-            encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
+            encodings = self._tokenizer.encode_batch_fast(
+                list(texts), add_special_tokens=self._is_pretrained and not is_corpus
+            )
         except Exception as error:
             raise InputError(f"The tokenizer cannot read this text: {first_line(error)}.") from None
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
@@ -166,7 +174,10 @@ def of_run(folder: RunFolder, spec: DataSpec) -> Tokenizer:
         return Bytes(has_separator)
     if spec.tokens == "characters":
         return Characters(spec.classes[: spec.separator], has_separator)
-    tokenizer = Subwords.read(folder.tokenizer)
+    # A pretrained model may have more rows in its embedding than its tokenizer has tokens.
+    is_pretrained = bool(folder.config().model.pretrained)
+    size = len(spec.classes) if is_pretrained else None
+    tokenizer = Subwords.read(folder.tokenizer, size, is_pretrained)
     if tokenizer.vocabulary != spec.classes:
         raise InputError(
             f"{folder.tokenizer} does not fit the run: its {len(tokenizer.vocabulary):,} tokens "

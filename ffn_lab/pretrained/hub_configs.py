@@ -1,0 +1,196 @@
+"""The keys of a checkpoint's config.json that decide what its model computes.
+
+A key whose type allows one value is one that the lab does not implement, and so refuses by name.
+The defaults are those of transformers.
+"""
+
+import math
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    ValidationError,
+)
+
+from ffn_lab.config.fields import Count, Size
+from ffn_lab.config.model import MAX_DEPTH
+from ffn_lab.errors import InputError
+from ffn_lab.pretrained.repository import Repository
+
+# Hugging Face's names for activations, and ours.
+ACTIVATIONS = {
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu",
+    "relu": "relu",
+    "relu2": "relu2",
+    "silu": "silu",
+    "swish": "silu",
+}
+Activation = Literal["gelu_new", "gelu_pytorch_tanh", "gelu", "relu", "relu2", "silu", "swish"]
+Depth = Annotated[int, Field(ge=1, le=MAX_DEPTH)]
+Vocabulary = Annotated[int, Field(ge=2, le=2**21)]
+# Where each Llama-style family's defaults differ from Llama's.
+LLAMAS: dict[str, dict[str, object]] = {
+    "llama": {},
+    "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 2**17, "sliding_window": 4096},
+    "qwen2": {"num_key_value_heads": 32, "max_position_embeddings": 2**15, "sliding_window": 4096},
+}
+LLAMAS["qwen3"] = LLAMAS["qwen2"] | {"head_dim": 128}
+
+_Schema = TypeVar("_Schema", bound=BaseModel)
+
+
+class _LanguageModel(BaseModel):
+    vocab_size: Vocabulary
+    auto_map: None = None  # It names code of the checkpoint's own.
+    quantization_config: None = None
+    per_layer_config: None = None
+    is_causal: Literal[True] = True
+    add_cross_attention: Literal[False] = False
+
+
+class Gpt2(_LanguageModel):
+    n_embd: Size
+    n_head: Size
+    n_layer: Depth
+    n_positions: Count
+    n_inner: Size | None = None
+    activation_function: Activation = "gelu_new"
+    layer_norm_epsilon: PositiveFloat = 1e-5
+    tie_word_embeddings: bool = True
+    scale_attn_weights: Literal[True] = True
+    scale_attn_by_inverse_layer_idx: Literal[False] = False
+
+
+class Rope(BaseModel):
+    """Rotary positions. A scaled kind slows some of the rotations, to reach a longer context."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    # The dynamic kind changes nothing until a text is longer than `max_position_embeddings`.
+    rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn"] = Field(
+        "default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    rope_theta: Annotated[float, Field(gt=1)] | None = None
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: Count | None = None
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    beta_fast: PositiveFloat | None = None
+    beta_slow: PositiveFloat | None = None
+    truncate: bool = True
+    attention_factor: PositiveFloat | None = None
+    mscale: None = None
+    mscale_all_dim: None = None
+    partial_rotary_factor: Literal[1] | None = None
+    full_attention: None = None  # These two would give each kind of layer its own.
+    sliding_attention: None = None
+
+
+class FeedForwards(BaseModel):
+    """What the feedforward layers of a Llama-style model need."""
+
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Depth
+    hidden_act: Activation = "silu"
+    mlp_bias: bool = False
+
+
+class Llama(FeedForwards, _LanguageModel):
+    model_type: str
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Count = 2048
+    original_max_position_embeddings: Count | None = None
+    rms_norm_eps: PositiveFloat = 1e-6
+    attention_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: Annotated[float, Field(gt=1)] = 10_000.0
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None  # The later name.
+    rope_interleaved: Literal[False] = False
+    partial_rotary_factor: Literal[1] | None = None
+    sliding_window: Count | None = None
+    use_sliding_window: bool = False
+    max_window_layers: NonNegativeInt = 28
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or max(1, self.hidden_size // self.num_attention_heads)
+
+    def windows(self) -> list[int]:
+        """For each layer, how many tokens it sees, or 0 for all."""
+        is_qwen, layers = self.model_type.startswith("qwen"), range(self.num_hidden_layers)
+        is_used = self.use_sliding_window if is_qwen else self.model_type == "mistral"
+        window = (self.sliding_window or 0) * is_used
+        if self.layer_types:
+            return [window * (kind == "sliding_attention") for kind in self.layer_types]
+        return [window * (not is_qwen or at >= self.max_window_layers) for at in layers]
+
+    def rotation(self) -> tuple[float, list[float], float]:
+        """The base, what divides each speed, and the factor on attention's scores."""
+        rope = self.rope_scaling or self.rope_parameters or Rope(rope_type="default")
+        base, pairs = rope.rope_theta or self.rope_theta, np.arange(self.head_size // 2)
+        longest = self.max_position_embeddings
+        first = self.original_max_position_embeddings or rope.original_max_position_embeddings
+        first = first or longest
+        factor, gain = rope.factor or longest / first, 1.0
+        if rope.rope_type in ("default", "dynamic"):
+            return base, [], gain
+        if rope.rope_type == "linear":
+            return base, [factor], gain
+        # Pairs that turn often within the first context keep their speed, those that hardly turn
+        # are slowed by the whole factor, and those between get a mixture.
+        if rope.rope_type == "llama3":
+            turns = first / (2 * math.pi) * base ** (-pairs / len(pairs))
+            slowed = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [1, 0])
+        else:  # YaRN (Peng et al. 2023) mixes by the pair's number, and sharpens attention.
+            low, high = (
+                len(pairs) * math.log(first / (2 * math.pi * turns), base)
+                for turns in (rope.beta_fast or 32, rope.beta_slow or 1)
+            )
+            low, high = (math.floor(low), math.ceil(high)) if rope.truncate else (low, high)
+            low, high = max(low, 0), min(high, self.head_size - 1)
+            slowed = np.clip((pairs - low) / (high - low or 1e-3), 0, 1)
+            gain = rope.attention_factor or 1 + 0.1 * math.log(max(factor, 1))
+        return base, (1 / (1 - slowed + slowed / factor)).tolist(), gain**2
+
+
+class TimmPreprocessing(BaseModel):
+    mean: tuple[float, ...] = (0.5,)
+    std: tuple[PositiveFloat, ...] = (0.5,)
+
+
+class Timm(BaseModel):
+    pretrained_cfg: TimmPreprocessing = TimmPreprocessing()
+    label_names: tuple[str, ...] | None = None
+
+
+def model_type(checkpoint: Repository) -> str:
+    config = checkpoint.config()
+    return str(config.get("model_type") or config.get("architecture") or "of no named kind")
+
+
+def parsed(checkpoint: Repository, schema: type[_Schema]) -> _Schema:
+    try:
+        return schema.model_validate(LLAMAS.get(model_type(checkpoint), {}) | checkpoint.config())
+    except ValidationError as error:
+        problem: Any = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "missing":
+            raise InputError(f"The config.json of {checkpoint.name} lacks {key}.") from None
+        cause = problem["msg"].replace("Input", "it").replace("None", "left out")
+        raise InputError(
+            f"In the config.json of {checkpoint.name}, {key}={str(problem['input'])[:60]} is not "
+            f"supported: {cause}."
+        ) from None

@@ -1,0 +1,39 @@
+"""Tiny checkpoints in Hugging Face's layout."""
+
+import json
+
+import numpy as np
+import tokenizers as hub_tokenizers
+from safetensors.numpy import save_file
+
+from ffn_lab.data.text import tokenizers
+
+VOCABULARY, WIDTH, UNITS = 280, 8, 12  # The tokenizer has fewer tokens, as Qwen's has.
+
+
+def llama(folder, extra=None, **keys):
+    """Its tokenizer starts a prompt with the separator."""
+    config = {"model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": WIDTH}
+    config |= {"intermediate_size": UNITS, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config |= {"tie_word_embeddings": True, "max_position_embeddings": 100}
+    shapes = {"embed_tokens": (VOCABULARY, WIDTH), "norm": (WIDTH,)}
+    for at in range(2):
+        own = {f"self_attn.{name}_proj": (WIDTH, WIDTH) for name in "qkvo"}
+        own |= {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
+        own |= {"mlp.gate_proj": (UNITS, WIDTH), "mlp.up_proj": (UNITS, WIDTH)}
+        own |= {"mlp.down_proj": (WIDTH, UNITS)}
+        shapes |= {f"layers.{at}.{name}": shape for name, shape in own.items()}
+    random = np.random.default_rng(0)
+    tensors = {
+        f"model.{name}.weight": random.normal(len(shape) == 1, 0.4, shape).astype("float32")
+        for name, shape in shapes.items()
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(tensors | (extra or {}), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | keys))
+    tokenizer = hub_tokenizers.Tokenizer.from_str(tokenizers.trained_bpe(["sun moon " * 9], 262))
+    tokenizer.post_processor = hub_tokenizers.processors.TemplateProcessing(
+        f"{tokenizers.SEPARATOR} $A", special_tokens=[(tokenizers.SEPARATOR, 0)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
