@@ -50,7 +50,7 @@ def study(path, arms, **changes):
 
 
 def run(folder, executor):
-    loop.run(folder.plan(), folder, executor, Ledger(folder, "made up", None))
+    loop.run(folder.plan(), folder, executor, Ledger(folder, (), None))
 
 
 def summary(accuracy, status="finished"):

@@ -179,20 +179,23 @@ class Trial:
 
 
 class Stamp(Stored):
-    """trial.json: what a trial is, so that another study need not run it again."""
+    """trial.json: what a trial is, so that no other study runs it again, and where it ran."""
 
     identity: str
     build: str
     reused_from: str | None = None  # The name of the study that ran it.
+    node: Omitted[str] = None  # Formats 2 and 3 have neither of these.
+    device: Omitted[str] = None  # CPU, or the GPU's model.
 
 
 class Machine(Record):
-    """What a machine offers a study."""
+    """What a machine, or a cluster of them, offers a study."""
 
     jobs: int  # Trials side by side.
     threads: int  # For each of them.
     gpus: int
-    build: str  # A hash of the code that trains, the libraries' versions and the kind of device.
+    # For each kind of device, a hash of it, the code that trains and the libraries' versions.
+    builds: frozenset[str]
 
 
 class Proposal(Record):

@@ -38,7 +38,7 @@ def report(path: PathLike, split: str | None) -> Results | RunReport:
     return run_report.write(RunFolder.existing(path))
 
 
-def _start(request: Request, executor: LocalExecutor) -> Results | DryRun:
+def _start(request: Request, executor: Executor) -> Results | DryRun:
     study = request.new_study()
     folder = StudyFolder.new(request.workdir, study.name)
     others = reuse.place(request.reuse, folder)
@@ -47,7 +47,7 @@ def _start(request: Request, executor: LocalExecutor) -> Results | DryRun:
         say("There is no --dataset, so the challenge uses the default text, Tiny Shakespeare.")
     say(f"Planning {len(study.arms)} arms...")
     proposal = executor.propose(study, request.command(folder), request.jobs)
-    ledger = reuse.Ledger(folder, proposal.machine.build, others)
+    ledger = reuse.Ledger(folder, proposal.machine.builds, others)
     shown = study_plan.show(proposal, loop.reusable(proposal.plan, ledger))
     if request.dry_run:
         return shown
@@ -57,7 +57,7 @@ def _start(request: Request, executor: LocalExecutor) -> Results | DryRun:
         return _complete(request, proposal.plan, folder, executor, ledger)
 
 
-def _resume(request: Request, executor: LocalExecutor) -> Results:
+def _resume(request: Request, executor: Executor) -> Results:
     folder = StudyFolder.to_resume(request.workdir)
     others = reuse.place(request.reuse, folder)
     with folder.locked():
@@ -72,15 +72,15 @@ def _resume(request: Request, executor: LocalExecutor) -> Results:
         seen = observed.in_study(folder, plan.metric)
         failures = resuming.failures(plan, seen)
         has_work = failures or next_trials(plan, seen) or plan.arms != stored.arms
-        build = (
-            executor.survey(resuming.with_digests(plan, folder), request.jobs).build
+        builds = (
+            executor.survey(resuming.with_digests(plan, folder), request.jobs).builds
             if has_work
-            else ""
+            else ()
         )
         folder.write_plan(plan)
         for name in failures:
             folder.trial(name).forget_summary()
-        ledger = reuse.Ledger(folder, build, None if plan.is_format_1 or not has_work else others)
+        ledger = reuse.Ledger(folder, builds, None if plan.is_format_1 or not has_work else others)
         return _complete(request, plan, folder, executor, ledger)
 
 

@@ -1,62 +1,84 @@
 """The study's loop: ask which trials can run, hand them to the executor, and take them back."""
 
 import contextlib
+import functools
+import time
 from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from ffn_lab.errors import InputError, LabError
 from ffn_lab.records.folders import RunFolder, StudyFolder
 from ffn_lab.records.run import Failure
-from ffn_lab.records.study import Plan, Trial
+from ffn_lab.records.study import ArmPlan, Plan, Trial
 from ffn_lab.studies import observed
-from ffn_lab.studies.executors import Executor
+from ffn_lab.studies.executors import Executor, LostError
 from ffn_lab.studies.progress import Progress
 from ffn_lab.studies.reuse import Ledger
 from ffn_lab.studies.standing import Standing, next_trials
 from ffn_lab.system.console import warn
 
 ATTEMPTS = 2  # For a trial that crashes. One whose input is refused gets one.
+LOSSES = 5  # For one whose machine goes away. By then, the trial is the likely cause.
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
 def run(plan: Plan, folder: StudyFolder, executor: Executor, ledger: Ledger) -> None:
     """Run until no trial is missing. The executor is closed at the end, however that comes."""
-    seen, attempts = observed.in_study(folder, plan.metric), Counter[str]()
+    seen, sought = observed.in_study(folder, plan.metric), set[str]()
+    crashes, losses = Counter[str](), Counter[str]()
     running: dict[Future[RunFolder], Trial] = {}
+    folder_of = functools.cache(folder.trial)
 
     def take_in(trial: Trial, *, is_reused: bool = False) -> None:
-        own = folder.trial(trial.name)
+        own = folder_of(trial.name)
         outcome = own.summary()
         assert outcome, "a trial that ends leaves a summary"
         seen[trial.name] = observed.of(own, outcome, plan.metric)
         progress.ended(trial, outcome, is_reused)
 
+    def keep_busy(pending: list[Trial], left: Counter[str]) -> set[Future[RunFolder]]:
+        """Start what the executor has room for, and wait a moment for any trial to end."""
+        while len(running) < executor.jobs:
+            waiting = _by_urgency(pending, list(running.values()), left)
+            started = waiting and executor.start([(t, folder_of(t.name)) for t in waiting])
+            if not started:
+                break
+            running[started[1]] = started[0]
+        progress.show(left, running.values())
+        if not running:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        return wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED).done
+
+    def runs_again(trial: Trial, error: LabError) -> bool:
+        is_lost = isinstance(error, LostError)
+        counts, most = (losses, LOSSES) if is_lost else (crashes, ATTEMPTS)
+        counts[trial.name] += 1
+        if counts[trial.name] >= most or isinstance(error, InputError):
+            return False
+        what = "was lost" if is_lost else "crashed"
+        warn(f"The trial {trial.label} {what}, and will run again: {error}")
+        return True
+
     with contextlib.closing(executor), Progress(plan, folder, executor.jobs) as progress:
         while pending := (standing := Standing(plan, seen)).pending():
-            if reused := [t for t in pending if t.name not in attempts and ledger.fetch(t)]:
+            new = [trial for trial in pending if trial.name not in sought]
+            sought.update(trial.name for trial in new)
+            if reused := [trial for trial in new if ledger.fetch(trial)]:
                 for trial in reused:
                     take_in(trial, is_reused=True)
                 continue
             progress.announce(standing)
             left = progress.trials_left(standing)
-            while len(running) < executor.jobs:
-                if not (waiting := _by_urgency(pending, list(running.values()), left)):
-                    break
-                trial, future = executor.start([(t, folder.trial(t.name)) for t in waiting])
-                running[future] = trial
-                ledger.stamp(trial)  # Now, because it may finish after the study was stopped.
-                attempts[trial.name] += 1
-            while not (done := wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED).done):
-                progress.show(left, running.values())
+            while not (done := keep_busy(pending, left)):
+                pass
             for future in done:
                 trial, error = running.pop(future), future.exception()
                 if not isinstance(error, LabError):
                     future.result()
-                elif attempts[trial.name] < ATTEMPTS and not isinstance(error, InputError):
-                    warn(f"The trial {trial.label} crashed, and will run again: {error}")
+                elif runs_again(trial, error):
                     continue
                 else:
-                    folder.trial(trial.name).write_summary(Failure(message=str(error)))
+                    folder_of(trial.name).write_summary(Failure(message=str(error)))
                 take_in(trial)
         progress.announce(standing)
         progress.show(Counter(), ())
@@ -79,9 +101,10 @@ def _by_urgency(pending: list[Trial], running: list[Trial], left: Counter[str]) 
     """
     names, helpers = {trial.name for trial in running}, Counter(t.arm.name for t in running)
 
-    def urgency(trial: Trial) -> tuple[int, float]:
-        arm = trial.arm
+    def urgency(arm: ArmPlan) -> tuple[int, float]:
         work = left[arm.name] * arm.trial_seconds / (1 + 3 * helpers[arm.name])
         return -arm.rung.amount if arm.rung else 0, work
 
-    return sorted((t for t in pending if t.name not in names), key=urgency, reverse=True)
+    waiting = [trial for trial in pending if trial.name not in names]
+    of_arm = {name: urgency(arm) for name, arm in {t.arm.name: t.arm for t in waiting}.items()}
+    return sorted(waiting, key=lambda trial: of_arm[trial.arm.name], reverse=True)

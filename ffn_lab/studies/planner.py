@@ -21,7 +21,6 @@ from ffn_lab.workflows import block_checks, train
 from ffn_lab.workflows.session import Session
 
 MAX_DEFAULT_JOBS = 8
-_BYTES_A_JOB = 3 * 2**30
 _HARMLESS_PASSES = 4  # Muennighoff et al. 2023.
 
 
@@ -30,14 +29,14 @@ def machine(runtime: RuntimeConfig, jobs: int | None) -> Machine:
     if gpus:
         default = gpus // (runtime.replicas or 1)
     else:
-        by_memory = psutil.virtual_memory().total // _BYTES_A_JOB
+        by_memory = psutil.virtual_memory().total // startup.BYTES_A_JOB
         default = min(cores // (runtime.threads or 1), by_memory, MAX_DEFAULT_JOBS)
     jobs = jobs or max(1, default)
     return Machine(
         jobs=jobs,
         gpus=gpus,
         threads=runtime.threads or max(1, cores // jobs),
-        build=digests.build(runtime),
+        builds=frozenset([digests.build(runtime)]),
     )
 
 

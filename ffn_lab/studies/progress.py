@@ -11,13 +11,16 @@ from ffn_lab.report import study_plan
 from ffn_lab.studies.standing import Standing
 from ffn_lab.system.console import Bar, duration, say, warn
 
+_SECONDS_BETWEEN_UPDATES = 0.9
+
 
 class Progress(Bar):
     def __init__(self, plan: Plan, folder: StudyFolder, jobs: int) -> None:
         super().__init__(1.0)
-        self._plan, self._folder, self._jobs = plan, folder, jobs
+        self._plan, self._folder, self._jobs = plan, folder, max(1, jobs)
         self._done, self._work_done, self._started = 0, 0.0, time.monotonic()
         self._announced: set[str] = set()
+        self._shown = self._started
 
     def trials_left(self, standing: Standing) -> Counter[str]:
         """For each arm, as far as can be foreseen."""
@@ -50,6 +53,9 @@ class Progress(Bar):
             say(f"{label}: {outcome.status}")
 
     def show(self, left: Counter[str], running: Iterable[Trial]) -> None:
+        if left and time.monotonic() - self._shown < _SECONDS_BETWEEN_UPDATES:
+            return
+        self._shown = time.monotonic()
         begun = sum(
             trial.arm.trial_seconds
             * self._folder.trial(trial.name).last_step()

@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from ffn_lab.config import settings
@@ -13,7 +14,7 @@ from ffn_lab.errors import InputError
 from ffn_lab.records import files
 from ffn_lab.records.folders import RunFolder, StudyFolder
 from ffn_lab.records.run import Summary
-from ffn_lab.records.study import Stamp, Trial
+from ffn_lab.records.study import Trial
 
 # Settings that do not decide a trial's result, or whose content stands in for them.
 _BESIDE_THE_POINT = (
@@ -47,28 +48,33 @@ def place(reuse: PathLike | None, folder: StudyFolder) -> Path | None:
     return Path(reuse).expanduser()
 
 
-class Ledger:
-    """The trials of the studies in a folder that this build of the lab would repeat."""
+def adopt(copy: RunFolder, trial: Trial, home: Path, reused_from: str | None = None) -> None:
+    """Make the folder of an equal run read as if the trial had run in `home`."""
+    if spec := copy.spec():
+        copy.begin(trial.config(), spec)
+    if isinstance(summary := copy.summary(), Summary):
+        copy.write_summary(summary.model_copy(update={"workdir": str(home)}))
+    if stamp := copy.stamp():
+        own = {"identity": identity(trial), "reused_from": reused_from}
+        copy.write_stamp(stamp.model_copy(update=own))
 
-    def __init__(self, study: StudyFolder, build: str, others: Path | None) -> None:
-        self._study, self._build = study, build
+
+class Ledger:
+    """The trials of the studies in a folder that one of these builds of the lab would repeat."""
+
+    def __init__(self, study: StudyFolder, builds: Collection[str], others: Path | None) -> None:
+        self._study = study
         self._known: dict[str, list[RunFolder]] = {}
         for pattern in ("trials/*/*/trial.json", "*/trials/*/*/trial.json") if others else ():
             for path in sorted((others or study.path).glob(pattern)):
                 folder = RunFolder(path.parent)
                 with contextlib.suppress(InputError):  # Another study's damage is not ours.
-                    if (stamp := folder.stamp()) and stamp.build == build:
+                    if (stamp := folder.stamp()) and stamp.build in builds:
                         self._known.setdefault(stamp.identity, []).append(folder)
-
-    def stamp(self, trial: Trial) -> None:
-        """Note that this trial runs here."""
-        self._study.trial(trial.name).write_stamp(
-            Stamp(identity=identity(trial), build=self._build)
-        )
 
     def peek(self, trial: Trial) -> tuple[RunFolder, Summary] | None:
         """An equal trial that has ended, where it lies."""
-        for source in self._known.get(identity(trial), ()):
+        for source in self._equals(trial):
             with contextlib.suppress(InputError):
                 summary, _ = source.summary(), source.parts()
                 if isinstance(summary, Summary) and summary.status != "interrupted":
@@ -77,8 +83,11 @@ class Ledger:
 
     def fetch(self, trial: Trial) -> bool:
         """Copy an equal trial into this one's folder, so that either study can be deleted."""
-        sources, target = self._known.get(identity(trial), ()), self._study.trial(trial.name)
+        sources, target = self._equals(trial), self._study.trial(trial.name)
         return not target.path.exists() and any(self._copy(s, target, trial) for s in sources)
+
+    def _equals(self, trial: Trial) -> list[RunFolder]:
+        return self._known.get(identity(trial), []) if self._known else []
 
     def _copy(self, source: RunFolder, target: RunFolder, trial: Trial) -> bool:
         with files.writing(target.path):
@@ -90,12 +99,7 @@ class Ledger:
                 summary, spec, _ = copy.summary(), copy.spec(), (copy.parts(), copy.metrics())
                 if not isinstance(summary, Summary) or summary.status == "interrupted" or not spec:
                     return False
-                copy.begin(trial.config(), spec)
-                copy.write_summary(summary.model_copy(update={"workdir": str(target.path)}))
-                origin = source.path.parents[2].name
-                copy.write_stamp(
-                    Stamp(identity=identity(trial), build=self._build, reused_from=origin)
-                )
+                adopt(copy, trial, target.path, reused_from=source.path.parents[2].name)
                 copy.path.rename(target.path)
         except (OSError, InputError):  # The other study was deleted or damaged: run the trial.
             return False

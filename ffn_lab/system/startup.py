@@ -14,9 +14,16 @@ import psutil
 from ffn_lab.errors import InputError
 from ffn_lab.system import plugins
 
+BYTES_A_JOB = 3 * 2**30  # The memory to allow for a process that trains a small model.
+
 
 def flag_in_environment(name: str) -> bool:
     return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ffn_lab")
+    return Path(os.environ.get("FFN_LAB_CACHE") or usual).expanduser()
 
 
 def usable_cores() -> int:

@@ -21,6 +21,7 @@ class Devices:
     kind: str  # CPU or GPU
     count: int
     name: str
+    model: str = "CPU"  # Or that of the GPUs, such as NVIDIA L4.
     uses_tf32: bool = False
     cautions: tuple[str, ...] = ()
 
@@ -74,7 +75,8 @@ def _on_gpus(runtime: RuntimeConfig, gpus: list[tf.config.PhysicalDevice]) -> De
         "or fail. If it fails, use a build of TensorFlow for this card, or --device=cpu."
     )
     name = f"GPU {details[0].get('device_name', '')}".strip() + " with TF32" * uses_tf32
-    return Devices("GPU", count, name, uses_tf32, (too_new,) * (major > NEWEST_KERNELS))
+    model = " and ".join(sorted({card.get("device_name", "GPU") for card in details}))
+    return Devices("GPU", count, name, model, uses_tf32, (too_new,) * (major > NEWEST_KERNELS))
 
 
 def _on_cpu(runtime: RuntimeConfig) -> Devices:

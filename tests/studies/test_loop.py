@@ -74,7 +74,7 @@ def test_an_arm_stays_with_its_process_and_a_dead_one_is_replaced(tmp_path, monk
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(worker, "run_trial", where)
-    monkeypatch.setattr(worker, "survey", lambda *_: Machine(jobs=2, threads=1, gpus=2, build=""))
+    monkeypatch.setattr(worker, "survey", lambda *_: Machine(jobs=2, threads=1, gpus=2, builds=[]))
     plan = made_up.plan(ARMS)
     a1, dying, a2, b1, _, b2 = ((trial, tmp_path) for trial in next_trials(plan, {}))
     with contextlib.closing(local.LocalExecutor(worker.Launch((), True))) as executor:

@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import signal
+import socket
 import threading
 import time
 import traceback
@@ -16,7 +17,8 @@ from ffn_lab.config import RuntimeConfig
 from ffn_lab.config.given import PathLike
 from ffn_lab.errors import DivergedError, LabError, RunError, first_line
 from ffn_lab.records.folders import RunFolder
-from ffn_lab.records.study import Machine, Plan, Proposal, Trial
+from ffn_lab.records.study import Machine, Plan, Proposal, Stamp, Trial
+from ffn_lab.studies import reuse
 from ffn_lab.studies.definition import Study
 from ffn_lab.system import plugins, startup
 
@@ -32,6 +34,7 @@ class Launch:
 
     plugins: tuple[PathLike, ...]
     offline: bool
+    node: str = ""  # The machine's name in a cluster.
 
 
 def begin(study: int) -> None:
@@ -77,6 +80,14 @@ def run_trial(launch: Launch, trial: Trial, folder: RunFolder) -> RunFolder:
         session = _session(launch, config.runtime)
         if not trial.fold:  # The digest is that of the first fold's splits.
             planner.check_data(config, trial.arm.data_digest, session)
+        folder.write_stamp(
+            Stamp(
+                identity=reuse.identity(trial),
+                build=_build(config.runtime),
+                node=launch.node or socket.gethostname(),
+                device=session.cluster.devices.model,
+            )
+        )
         # Diverging is a result like any other, and the summary says so.
         with contextlib.suppress(DivergedError), session.cluster.explaining_failures():
             run = train.prepare(session, config)
@@ -94,7 +105,16 @@ def _session(launch: Launch, runtime: RuntimeConfig) -> "Session":
 
 
 @functools.cache
+def _build(runtime: RuntimeConfig) -> str:
+    """Read once, since a process goes on with the code that it has loaded."""
+    from ffn_lab.studies import digests
+
+    return digests.build(runtime)
+
+
+@functools.cache
 def _load(launch: Launch) -> None:
+    _build.cache_clear()
     startup.load_tensorflow(launch.plugins)
 
 
