@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from ffn_lab.records.base import Omitted, Real, Record, Stored
 from ffn_lab.records.run import BlockHealth, Metric, Size, SplitName
@@ -22,6 +22,8 @@ class TrialResult(Record):
     status: TrialStatus
     message: str | None
     value: float | None
+    node: Omitted[str] = None
+    device: Omitted[str] = None
 
 
 class Curves(Record):
@@ -160,6 +162,14 @@ class TrialCounts(Record):
     reused: int
 
 
+class Place(Record):
+    """Where some of a study's trials ran."""
+
+    node: str
+    device: str
+    trials: int
+
+
 class Results(Stored):
     status: Literal["finished", "incomplete"]
     study: str
@@ -178,6 +188,9 @@ class Results(Stored):
     trials: TrialCounts
     reused_from: list[str]
     builds: int  # More than one if the lab, a library or the device changed during the study.
+    places: list[Place] = Field(default_factory=list)  # Trials of formats 1 to 3 have none.
+    # Those for which two arms that are compared ran on different kinds of device.
+    seeds_on_different_devices: list[int] = Field(default_factory=list)
     is_format_1: bool
     command: str
     shared_settings: dict[str, JsonValue]

@@ -44,7 +44,10 @@ def cautions(results: Results) -> list[str]:
             "rows, and its winners were not tried against the losers' other learning rates, so a "
             "false winner is likelier than 5%. Run it again as a new study to have both."
         )
-    if results.builds > 1:
+    kinds = sorted({place.device for place in results.places})
+    if len(kinds) > 1:
+        notes.append(_of_devices(results, kinds))
+    if results.builds > max(1, len(kinds)):  # Each kind of device is a build of its own.
         notes.append(
             "The lab, a library or the kind of device changed during this study. The trials that "
             "had finished were kept."
@@ -55,9 +58,16 @@ def cautions(results: Results) -> list[str]:
 def effort(results: Results) -> str:
     counts = results.trials
     origins = f" from {either(results.reused_from, 'and')}" if counts.reused else ""
+    nodes = len({place.node for place in results.places})
     return (
         f"Trials: {counts.run} were run for this study, and {counts.reused} were reused{origins}."
+        + f" They ran on {nodes} nodes." * (nodes > 1)
     )
+
+
+def places_table(results: Results) -> study_text.Table:
+    rows = [[place.node, place.device, str(place.trials)] for place in results.places]
+    return ["node", "device", "trials"], rows
 
 
 def arms_caption(results: Results) -> str:
@@ -74,6 +84,16 @@ def differences_caption(results: Results) -> str:
         "intervals, at every look at the results, hold together with at least 95% confidence. "
         f"The margin for equivalence is {study_text.change(results, results.margin, '')} "
         f"{study_text.unit(results)}."
+    )
+
+
+def _of_devices(results: Results, kinds: list[str]) -> str:
+    start = f"The trials ran on {either(kinds, 'and')}, so their times are not comparable."
+    if not (seeds := results.seeds_on_different_devices):
+        return f"{start} Within each seed, the arms that are compared ran on one kind of device."
+    return (
+        f"{start} For seed(s) {either(seeds, 'and')}, arms that are compared ran on different "
+        "kinds of device, so their differences include the devices' rounding."
     )
 
 

@@ -1,6 +1,7 @@
 """The commands that run a study, from its request to its results, and `report`."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from ffn_lab.config.given import PathLike
@@ -15,6 +16,7 @@ from ffn_lab.studies import loop, observed, results, resuming, reuse
 from ffn_lab.studies.challenge import Challenge
 from ffn_lab.studies.executors import Executor
 from ffn_lab.studies.executors.local import LocalExecutor
+from ffn_lab.studies.executors.remote import connection
 from ffn_lab.studies.executors.worker import Launch
 from ffn_lab.studies.request import Request
 from ffn_lab.studies.standing import next_trials
@@ -24,8 +26,7 @@ from ffn_lab.system.resuming import advised, command
 
 
 def run(request: Request) -> Results | DryRun:
-    launch = Launch(tuple(request.plugins), request.offline)
-    with contextlib.closing(LocalExecutor(launch)) as executor:
+    with _executor(request) as executor:
         if isinstance(request, Challenge) and request.block and request.plugins:
             plugins.fingerprints(request.plugins)  # A missing file needs no worker to refuse it.
             request = request.knowing(executor.registered())
@@ -36,6 +37,19 @@ def report(path: PathLike, split: str | None) -> Results | RunReport:
     if Path(path, StudyFolder.MARKER).expanduser().exists():
         return _report(StudyFolder.existing(path), split_name(split) if split else None)
     return run_report.write(RunFolder.existing(path))
+
+
+@contextlib.contextmanager
+def _executor(request: Request) -> Iterator[Executor]:
+    launch = Launch(tuple(request.plugins), request.offline)
+    with contextlib.ExitStack() as stack:
+        if request.ray is None:
+            yield stack.enter_context(contextlib.closing(LocalExecutor(launch)))
+        else:
+            stack.enter_context(connection.connected(connection.checked(request.ray)))
+            from ffn_lab.studies.executors.remote.executor import RayExecutor  # It imports Ray.
+
+            yield stack.enter_context(contextlib.closing(RayExecutor(launch)))
 
 
 def _start(request: Request, executor: Executor) -> Results | DryRun:
@@ -90,6 +104,8 @@ def _complete(
     say(f"Folder: {folder.path}")
     words = [request.name, *["--offline"] * request.offline]
     words += [f"--reuse={request.reuse}"] * (request.reuse is not None)
+    if request.ray is not None:
+        words += [f"--ray={request.ray}", *[f"--jobs={request.jobs}"] * bool(request.jobs)]
     with advised(folder.path, request.plugins, *words):
         loop.run(plan, folder, executor, ledger)
     gathered = _report(folder, split_name(request.split) if request.split else None)

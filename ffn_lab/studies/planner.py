@@ -137,6 +137,12 @@ def propose(
     return Proposal(plan=plan, machine=offered, device=session.cluster.devices.name, overview=lines)
 
 
+def pace(arm: ArmPlan, session: Session) -> float:
+    """A trial's time on this machine, over the plan's estimate. One too large for it is refused."""
+    timing = train.prepare(session, arm.config).timing(estimate.flops_a_second())
+    return timing.trial_seconds / arm.trial_seconds
+
+
 def check_data(config: Config, digest: str, session: Session) -> None:
     """A study's trials must all see the data that it was planned on, wherever that is now."""
     data = session.dataset(config)[0]

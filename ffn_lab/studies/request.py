@@ -50,16 +50,17 @@ class Request:
     name: str = "ablate"  # Of the command.
 
     def __post_init__(self) -> None:
-        if self.jobs is not None and not 1 <= self.jobs <= MAX_JOBS:
-            raise InputError(f"--jobs={self.jobs} is refused: it should be from 1 to {MAX_JOBS}.")
-        if self.ray is not None:
-            raise InputError("Studies do not run on Ray yet. Leave out --ray.")
+        most = MAX_JOBS if self.ray is None else MAX_TRIALS
+        if self.jobs is not None and not 1 <= self.jobs <= most:
+            raise InputError(f"--jobs={self.jobs} is refused: it should be from 1 to {most}.")
         if self.max_seeds is not None and str(self.seeds).lower() not in ("auto", "none"):
             raise InputError(
                 "--max_seeds is the limit for --seeds=auto. Give that, or leave it out."
             )
         if len(startup.place_in_job()[1]) > 1:
-            raise InputError("A study runs on one machine. Unset TF_CONFIG.")
+            raise InputError(
+                "A trial runs on one machine. Unset TF_CONFIG; --ray spreads a study over several."
+            )
         if self.resume and self.dry_run:
             raise InputError(
                 "--dry_run plans a new study. `report DIR` shows what a stored one lacks."

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -18,12 +19,13 @@ from ffn_lab.records.results import (
     Difference,
     Estimate,
     Gap,
+    Place,
     Results,
     TrialCounts,
     TrialResult,
 )
 from ffn_lab.records.run import MEASURES, BlockHealth, Metric, Outcome, SplitName, Summary
-from ffn_lab.records.study import Plan, Trial
+from ffn_lab.records.study import Plan, Stamp, Trial
 from ffn_lab.studies import ladder, looks, observed, resuming, scaling_law, stats
 from ffn_lab.studies.arms import ArmTrials
 from ffn_lab.studies.standing import Standing
@@ -41,11 +43,12 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         name: observed.of(folder.trial(name), own, plan.metric) for name, own in outcomes.items()
     }
     standing = Standing(plan, seen, split)
-    gathered = [_Arm(standing, own, folder, outcomes, split) for own in standing.arms]
-    arms = [arm.result() for arm in gathered]
     ended = [name for name, own in outcomes.items() if own.status in ("finished", "diverged")]
-    stamps = [folder.trial(name).stamp() for name in ended]
-    origins = [stamp.reused_from for stamp in stamps if stamp and stamp.reused_from]
+    stamps = {name: folder.trial(name).stamp() for name in ended}
+    gathered = [_Arm(standing, own, folder, outcomes, stamps, split) for own in standing.arms]
+    arms = [arm.result() for arm in gathered]
+    origins = [stamp.reused_from for stamp in stamps.values() if stamp and stamp.reused_from]
+    places = Counter((s.node, s.device) for s in stamps.values() if s and s.node and s.device)
     shared, differing = _settings(plan, arms)
     last = max(plan.looks, key=lambda look: look.seeds)
     seeds = max(plan.least_seeds, *(len(arm.trials) // (plan.folds or 1) for arm in arms))
@@ -73,7 +76,11 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         max_seeds=last.seeds if last.is_auto else None,
         trials=TrialCounts(run=len(ended) - len(origins), reused=len(origins)),
         reused_from=sorted(set(origins)),
-        builds=len({stamp and stamp.build for stamp in stamps}),
+        builds=len({stamp and stamp.build for stamp in stamps.values()}),
+        places=[Place(node=at, device=on, trials=n) for (at, on), n in sorted(places.items())],
+        seeds_on_different_devices=sorted(
+            {seed for i, j in plan.contrasts for seed in _on_different_devices(arms[i], arms[j])}
+        ),
         is_format_1=plan.is_format_1,
         command=shlex.join([*plan.command, *asked]),
         shared_settings=shared,
@@ -93,6 +100,7 @@ class _Arm:
     own: ArmTrials
     folder: StudyFolder
     outcomes: Mapping[str, Outcome]
+    stamps: Mapping[str, Stamp | None]
     split: SplitName
 
     def result(self) -> ArmResult:
@@ -170,7 +178,7 @@ class _Arm:
         return Estimate(values=values, mean=_mean(values), interval=interval)
 
     def _trial(self, trial: Trial, split: SplitName) -> TrialResult:
-        outcome = self.outcomes.get(trial.name)
+        outcome, stamp = self.outcomes.get(trial.name), self.stamps.get(trial.name)
         diagnosis = None
         if isinstance(outcome, Summary):
             diagnosis = outcome.diagnosis or outcome.routing_diagnosis
@@ -183,7 +191,20 @@ class _Arm:
             status=outcome.status if outcome else "missing",
             message=(outcome.message if outcome else None) or diagnosis,
             value=self._value(trial, split, self.standing.plan.metric),
+            node=stamp.node if stamp else None,
+            device=stamp.device if stamp else None,
         )
+
+
+def _on_different_devices(arm: ArmResult, baseline: ArmResult) -> set[int]:
+    """The seeds whose trials in these two arms did not all run on one kind of device."""
+    ours, theirs = (
+        {(trial.seed, trial.device) for trial in (*own.trials, *own.rivals) if trial.device}
+        for own in (arm, baseline)
+    )
+    shared = {seed for seed, _ in ours} & {seed for seed, _ in theirs}
+    kinds = Counter(seed for seed, _ in ours | theirs)
+    return {seed for seed in shared if kinds[seed] > 1}
 
 
 def _curves(folders: list[RunFolder], split: str, metric: Metric) -> Curves:

@@ -10,12 +10,12 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ffn_lab.config import RuntimeConfig
 from ffn_lab.config.given import PathLike
-from ffn_lab.errors import DivergedError, LabError, RunError, first_line
+from ffn_lab.errors import DivergedError, InputError, LabError, RunError, first_line
 from ffn_lab.records.folders import RunFolder
 from ffn_lab.records.study import Machine, Plan, Proposal, Stamp, Trial
 from ffn_lab.studies import reuse
@@ -35,6 +35,17 @@ class Launch:
     plugins: tuple[PathLike, ...]
     offline: bool
     node: str = ""  # The machine's name in a cluster.
+
+
+@dataclass(frozen=True)
+class Fitness:
+    """What a worker on another machine finds, when it looks at a plan."""
+
+    device: str
+    build: str
+    pace: float = 1.0  # A trial's time there, over the plan's estimate.
+    cautions: tuple[str, ...] = ()
+    misfit: str | None = None  # Why it cannot hold the largest model.
 
 
 def begin(study: int) -> None:
@@ -60,6 +71,23 @@ def survey(launch: Launch, plan: Plan, jobs: int | None) -> Machine:
             planner.check_data(arm.config, arm.data_digest, _session(launch, runtime))
             planner.check_origin(arm)
         return machine
+
+
+def examine(launch: Launch, plan: Plan) -> Fitness:
+    """For a plan that was made on another machine. Its data must be the same."""
+    survey(launch, plan, 1)
+    with _working(launch):
+        from ffn_lab.studies import planner
+
+        plugins.check_loaded(plan.plugins)
+        arm = max(plan.arms, key=lambda arm: arm.params or 0)
+        session = _session(launch, arm.config.runtime)
+        devices = session.cluster.devices
+        found = Fitness(devices.model, _build(arm.config.runtime), cautions=devices.cautions)
+        try:
+            return replace(found, pace=planner.pace(arm, session))
+        except InputError as error:
+            return replace(found, misfit=str(error))
 
 
 def propose(launch: Launch, study: Study, command: list[str], jobs: int | None) -> Proposal:
