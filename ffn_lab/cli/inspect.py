@@ -47,7 +47,8 @@ def run(options: SimpleNamespace) -> Json:
     ]
     if rows:
         show_table(["block", "kind", *(key.replace("_", " ") for key in columns)], rows, left=2)
-    print(f"With every block: {tables.scores(Scores(**result))}")
+    unit = "tokens" if "choices" in result["probe_task"] else "examples"
+    print(f"With every block: {tables.scores(Scores(**result)).replace('examples', unit)}")
     if "ranking" in result:
         print(f"Units: {result['ranking']['table']}")
     print(f"Page: {result['page']}")

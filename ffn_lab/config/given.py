@@ -49,7 +49,7 @@ def new_config(given: Settings, plugin_files: Sequence[PathLike]) -> Config:
     if not plugin_files:
         check_names(config.model)
     preset = precedence.preset(config.model.name, precedence.kind_given(given))
-    for key in sorted(config.model.unused):
+    for key in () if config.model.init_from else sorted(config.model.unused):
         usual = preset.get(f"model.{key}", getattr(ModelConfig(), key))
         if getattr(config.model, key) != getattr(ModelConfig.model_validate({key: usual}), key):
             warn(f"model.{key} has no effect on this {config.model.name} model.")

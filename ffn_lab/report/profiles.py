@@ -26,6 +26,7 @@ MEASURES = {
     "largest_violation": ("busiest expert's excess load", False),
     "dead_experts": ("dead experts", False),
 }
+_LEAST_SHARE = 0.01
 _OF_ROUTERS = ("router_entropy", "largest_violation", "dead_experts")
 KINDS = {"feedforward": "Feedforward blocks", "token_mixing": "Token-mixing blocks"}
 KINDS |= {"experts": "Load by expert", "plugin": "The plug-in's own weights and logged values"}
@@ -92,8 +93,10 @@ def _draw(lines: Mapping[str, Sequence[BlockHealth]], read: _Values) -> Figure |
                 is_logarithmic = read is not _plugin_values and MEASURES[measure][1]
                 if value is not None and (value > 0 or not is_logarithmic):
                     series.setdefault(measure, {}).setdefault(index, {})[block.block] = value
-    if read is not _plugin_values:  # A line along 0 looks like an empty panel.
-        series = {m: own for m, own in series.items() if any(any(p.values()) for p in own.values())}
+    for measure in ("dead_share", "saturated_share"):  # A line along 0 looks like an empty panel.
+        shares = [value for own in series.get(measure, {}).values() for value in own.values()]
+        if shares and max(shares) < _LEAST_SHARE:
+            del series[measure]
     if not series:
         return None
     rows = math.ceil(len(series) / 4)

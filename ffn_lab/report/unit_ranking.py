@@ -25,12 +25,14 @@ def draw(units: list[RankedUnit]) -> bytes | None:
     for layer in np.unique(layers):
         own = np.sort(sizes[layers == layer])[::-1]
         ranked.plot(np.linspace(0, 1, len(own)), own, color=shades.to_rgba(layer), linewidth=1.2)
-    ranked.set(title="size of the change in loss without a unit", yscale="log")
+    ranked.set(title="size of the change in loss without a unit")
     ranked.set(xlabel="the layer's units, from the most important")
     some = np.random.default_rng(0).permutation(len(sizes))[:_MAX_POINTS]
     area = 4 if len(some) > 1000 else 12
     scattered.scatter(firing[some], sizes[some], area, shades.to_rgba(layers[some]), linewidths=0)
     scattered.set(title="the same, against how often the unit fires", xlabel="fires")
+    ranked.set_ylim(sizes.min() / 1.5, sizes.max() * 1.5)
+    figures.log_axis(ranked.yaxis)
     for axes in (ranked, scattered):
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     if len(np.unique(layers)) > 1:

@@ -113,7 +113,7 @@ def test_distilgpt2_can_be_inspected(tmp_path):
     assert len(feedforward) == 6 and all(0.7 < block["sparsity"] < 1 for block in feedforward)
     assert feedforward[0]["loss_without"] > result["loss"] + 1
     assert len(result["units"][0]["units"][0]["promotes"]) == 8
-    # With each window's first token, these are 0.998 and 7.6.
+    # Each window's first token would make the streams all alike, and several times as large.
     assert result["cka"][4][10] < 0.95 and feedforward[2]["stream_rms"] < 3
 
 
