@@ -170,7 +170,8 @@ def test_a_workbook_gives_stored_results_percentages_and_all_its_rows(tmp_path):
     rewritten(path, rb"</f><v ?/>|</f><v></v>", b"</f><v>3</v>")
     rewritten(path, rb'ref="A1:B3"', b'ref="A1:A1"')
     assert cells_of(path) == {"share": ["7%", "0.5"], "sum": ["5", "3"]}
-    assert "only the first is read" in table_file.read(path).cautions[0]
+    with pytest.raises(InputError, match=r"no column y.*only the first is read"):
+        load(path, target="y")
 
 
 def test_a_workbook_without_the_extra_names_it(tmp_path, monkeypatch):

@@ -229,7 +229,8 @@ def test_a_file_without_a_header_is_refused_with_the_setting_that_reads_it(tmp_p
     for target in ("setosa", "0.5", "y", None):
         with pytest.raises(InputError, match=r"data\.header=false"):
             load(path, target=target)
-    data = load(path, target="column 3", header=False)
+    data = load(path, target="3", header=False)
+    assert data.spec.target == "column 3"
     assert data.features.columns[0].rows.tolist() == [n + 0.5 for n in range(20)]
     assert len(load(path, target="setosa", header=True).features.columns[0].rows) == 19
 

@@ -71,7 +71,7 @@ class TableFile:
     def listing(self) -> str:
         names = [name[:60] for name in self.names]
         listed = f"Its columns are: {', '.join(names[:100])}{', ...' * (len(names) > 100)}."
-        return f"{listed} {NO_HEADER}" if self.header_like_a_row() else listed
+        return " ".join([listed, *[NO_HEADER] * bool(self.header_like_a_row()), *self.cautions])
 
     def header_like_a_row(self) -> list[Cells]:
         """The columns whose names could be their values, if that is so of most."""
@@ -88,14 +88,17 @@ class TableFile:
 
 
 def position(name: str, names: Sequence[str]) -> int | None:
-    """Letter case, and spaces against underscores, matter only where they must."""
+    """Letter case, and spaces against underscores, matter only where they must.
+
+    A column that has no name of its own also goes by its number.
+    """
     if name in names:
         return names.index(name)
     for spelling in (key, letters):
         matches = [at for at, own in enumerate(names) if spelling(own) == spelling(name)]
         if len(matches) == 1:
             return matches[0]
-    return None
+    return names.index(f"column {name}") if f"column {name}" in names else None
 
 
 def letters(name: str) -> str:

@@ -27,7 +27,10 @@ def read(path: Path, config: DataConfig, known: DataSpec | None) -> TableFile:
     with opened(path, encoding) as file:
         sample = file.read(_SAMPLE_CHARACTERS)
         if "\0" in sample:
-            raise undecodable(path, config)
+            raise InputError(
+                f"{path} is not text: it holds zero bytes. Remove them, or name its encoding, as "
+                "in --set data.encoding=utf-16-le."
+            )
         file.seek(0)
         delimiter = _delimiter(sample, known)
         reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -50,13 +50,7 @@ def table(
         names, first = [" ".join(name.split()) for name in first[at][1]], first[at + 1 :]
     table_size.check(path, rows=count, columns=len(names))
     body = _body(path, names, itertools.chain(first, rows), notes, may_end_early=typed is not None)
-    lines, chunks = array("q"), []
-    while chunk := list(itertools.islice(body, 1 + _CELLS_A_CHUNK // len(names))):
-        numbers, cells = zip(*chunk, strict=True)
-        lines.extend(numbers)
-        table_size.check(path, rows=len(lines), columns=len(names))
-        chunks.append([pa.array(texts, pa.string()) for texts in zip(*cells, strict=True)])
-    values = [pa.chunked_array([c[i] for c in chunks], pa.string()) for i in range(len(names))]
+    lines, values = _transposed(path, body, len(names))
     if lines and _ends_in_totals(values, names, config, known):
         if all(column[-1].as_py().strip() for column in itertools.compress(values, names)):
             raise InputError(
@@ -66,7 +60,7 @@ def table(
         notes.append(f"Line {lines.pop()} is a line of totals, and is not read.")
     columns = []
     for index, name in enumerate(names):
-        own = values[index][: len(lines)]
+        own = values.pop(0)[: len(lines)]  # Its texts are freed once it is encoded.
         column = Cells.of(name or f"column {index + 1}", own, index in (typed or ()))
         if name or config.header is False or pc.any(pc.not_equal(column.texts, "")).as_py():
             columns.append(column)
@@ -101,6 +95,22 @@ def _body(
             notes.append(f"Line {line} repeats the header, and is not read.")
         else:
             yield line, cells
+
+
+def _transposed(path: Path, rows: Iterator[Row], width: int) -> tuple[array, list[pa.ChunkedArray]]:
+    """Each row's line, and the columns."""
+    lines = array("q")
+    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
+    while True:
+        flat: list[str] = []  # Rows that were kept as lists would keep the garbage collector busy.
+        for line, cells in itertools.islice(rows, 1 + _CELLS_A_CHUNK // width):
+            lines.append(line)
+            flat += cells
+        if not flat:
+            return lines, [pa.chunked_array(own, pa.string()) for own in chunks]
+        table_size.check(path, rows=len(lines), columns=width)
+        for index, own in enumerate(chunks):
+            own.append(pa.array(flat[index::width], pa.string()))
 
 
 def _ends_in_totals(

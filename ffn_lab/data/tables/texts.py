@@ -17,6 +17,7 @@ SIGNS = "$€£¥%"  # These may stand by some of a column's numbers. Another un
 SEPARATED_DATE = r"(\d{1,2})[-/.] ?(\d{1,2})[-/.] ?(\d{4}|\d\d)"
 _ALSO_MISSING_NUMBERS = ("none", "-", "--", "–", "—", ".", "missing")
 _GAPS = r"'’\s\x{a0}\x{202f}\x{2009}"
+_NEGATIVE = r"^\((.*)\)$|^[−–](.*)|^(.*\d)-$"
 _INFINITE = r"^[-+]?(inf|infinity|∞)$"
 _BROKEN_IN_FORMATS_1_TO_3 = r"\d\s+(\d{1,2}|\d{4,})(\D|$)|\d\s*[()%].*\d"
 # A thousands mark has three digits after it, so 5'11 and "1 2" are no numbers. Nor is 5€50.
@@ -25,7 +26,7 @@ _BROKEN = rf"\d[{_GAPS}]+(\d{{1,2}}|\d{{4,}})(\D|$)|\d[{_GAPS}]*[(){SIGNS}].*\d"
 _MONEY = r"[a-z]{0,3}\p{Sc}|rs\.?|usd|eur|gbp|chf|inr|jpy|cny"
 _UNIT = (
     rf"(?i)^[-+−–(]?(?P<before>{_MONEY})?[-+−–\d.,{_GAPS}]*\d[{_GAPS}]*"
-    r"(?P<after>[\pL\p{Sc}°‰/][\pL\p{Sc}°/²³·.]{0,11}[23]?)?\)?$"
+    r"(?P<after>[\pL\p{Sc}\p{So}‰/][\pL\p{Sc}\p{So}/²³·.]{0,11}[23]?)?\)?$"
 )
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = (
@@ -71,7 +72,9 @@ class Texts:
         self.units = {
             u: own for u, has in self.units.items() if (own := has & ~self.is_missing).any()
         }
-        signed = pc.replace_substring_regex(texts, r"^\((.*)\)$|^[−–](.*)|^(.*\d)-$", r"-\1\2\3")
+        signed = texts
+        if matches(texts, r"^[(−–]|-$").any():
+            signed = pc.replace_substring_regex(texts, _NEGATIVE, r"-\1\2\3")
         self.bare = pc.replace_substring_regex(signed, f"[{SIGNS}(){_GAPS}]", "")
         self.is_infinite = matches(self.bare, _INFINITE)
         return matches(texts, broken)
