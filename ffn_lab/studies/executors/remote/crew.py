@@ -135,5 +135,6 @@ class Crew:
                 actor.examine(*self._study)
         is_stalled = all(actor.is_queued for actor in self._actors)
         if is_stalled and not self._is_stalled and (self._actors or self._roster.has_begun):
-            warn("No node has room for a trial. The study waits until one has, or until Ctrl-C.")
+            cause = "Other work may hold the GPUs or cores" if self._actors else "No node is left"
+            warn(f"The study has no worker. {cause}. It waits until one can start, or for Ctrl-C.")
         self._is_stalled = is_stalled
