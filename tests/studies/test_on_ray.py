@@ -147,9 +147,7 @@ def test_two_nodes_give_the_local_study_bit_for_bit(cluster, join, local):
     out, _ = finish(study(cluster, "two", "--ray=auto", "--json"))
     assert computed(cluster.files / "two") == computed(local)
     places = json.loads(out)["places"]
-    assert [(own["node"], own["device"]) for own in places] == [
-        (f"{node.name} ({node.address})", "CPU") for node in (cluster.head, worker)
-    ]
+    assert [(own["node"], own["device"]) for own in places] == [("head", "CPU"), ("worker", "CPU")]
     ours, theirs = (
         read(folder / "study.json")["arms"] for folder in (cluster.files / "two", local)
     )
@@ -173,9 +171,9 @@ def test_a_lost_node_a_lost_driver_and_an_interrupt_change_no_bit(cluster, join,
         signal_the_driver(driver, signal.SIGKILL)
         wait_for(lambda: not trainers(head) + trainers(late), timeout=30)
         out, err = driver.communicate()
-    assert f"late ({late.address}) has joined" in out and err.count("was lost, and will run") == 1
+    assert "late has joined" in out and err.count("was lost, and will run") == 1
     assert len([*folder.glob("trials/*/*")]) == 5  # The half-run trial has left nothing.
-    assert {read(path / "trial.json")["node"] for path in ended()} == {f"late ({late.address})"}
+    assert {read(path / "trial.json")["node"] for path in ended()} == {"late"}
     before = ended()
     cluster.remove(late)
 
@@ -210,9 +208,7 @@ def test_a_study_of_format_1_resumes_on_shares_of_a_gpu(cluster, join):
     wait_for(lambda: gpus() == ["0", "0"], driver)
     results = json.loads(finish(driver)[0])
     assert [arm["values"][:2] for arm in results["arms"]] == [a["values"] for a in before["arms"]]
-    assert [(own["node"], own["trials"]) for own in results["places"]] == [
-        (f"gpu ({node.address})", 2)
-    ]
+    assert [(own["node"], own["trials"]) for own in results["places"]] == [("gpu", 2)]
 
 
 def test_a_cluster_that_cannot_run_the_study_is_refused_before_any_work(cluster, join):
@@ -238,8 +234,8 @@ sys.exit(cli.main(command))
     assert "needs 1 GPU(s) on one node" in refusal(ON_RAY, "--device=gpu")
 
     version = shutil.copy(ROOT / "ffn_lab" / "__init__.py", cluster.files_of("other") / "v.py")
-    node = join("other", mounts={ROOT / "ffn_lab" / "__init__.py": version})
-    large, where = cluster.files / "large.csv", f"On the node other ({node.address}):"
+    join("other", mounts={ROOT / "ffn_lab" / "__init__.py": version})
+    large, where = cluster.files / "large.csv", "On the node other:"
     with large.open("wb") as file:
         file.truncate(inputs.MOST_BYTES + 1)
     assert f"{where} {large} is missing" in refusal(ON_RAY, f"--dataset={large}")

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from ffn_lab.config import RuntimeConfig
@@ -19,7 +19,7 @@ class Node:
     """What a node has told Ray that it offers."""
 
     id: str
-    name: str
+    name: str = field(compare=False)  # It grows when a host of the same name joins.
     cores: int
     gpus: int
     memory: float

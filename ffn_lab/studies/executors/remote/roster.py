@@ -1,6 +1,7 @@
 """Which of the cluster's nodes a study can use, as they come and go."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 
@@ -17,15 +18,21 @@ ray.cloudpickle.register_pickle_by_value(sys.modules[inspection.__name__])
 
 
 def alive() -> list[Node]:
+    """A node goes by its host's name, as in a local study, unless another has the same."""
+    nodes = ray.nodes()
+    hosts = Counter(
+        {node["NodeManagerAddress"]: node["NodeManagerHostname"] for node in nodes}.values()
+    )
     return [
         Node(
             id=node["NodeID"],
-            name=f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",
+            name=(host := node["NodeManagerHostname"])
+            + f" ({node['NodeManagerAddress']})" * (hosts[host] > 1),
             cores=int(node["Resources"].get("CPU", 0)),
             gpus=int(node["Resources"].get("GPU", 0)),
             memory=node["Resources"].get("memory", 0),
         )
-        for node in ray.nodes()
+        for node in nodes
         if node["Alive"]
     ]
 
