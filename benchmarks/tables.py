@@ -42,7 +42,7 @@ def mixed(rows: int) -> pa.Table:
 
 
 def loading(case: str, folder: Path, peer: Path) -> str:
-    """Each side's best of a few rounds, which they take in turn."""
+    """Each side's median of a few rounds, which they take in turn."""
     table = mixed(ROWS) if case == "mixed" else numbers(ROWS)
     path = folder / f"table.{'parquet' if case == 'parquet' else 'csv'}"
     (pyarrow.parquet.write_table if case == "parquet" else pyarrow.csv.write_csv)(table, path)
@@ -51,7 +51,7 @@ def loading(case: str, folder: Path, peer: Path) -> str:
         [json.loads(subprocess.check_output(command, cwd=root)) for root in (ROOT, peer)]
         for _ in range(ROUNDS)
     ]
-    (seconds, mb), (their_seconds, their_mb) = np.min(rounds, axis=0)
+    (seconds, mb), (their_seconds, their_mb) = np.median(rounds, axis=0)
     return (
         f"{seconds:.2f} s against {their_seconds:.2f} s ({seconds / their_seconds:.2f}×); "
         f"{mb:,.0f} MB against {their_mb:,.0f} MB ({mb / their_mb:.2f}×)"
@@ -59,17 +59,22 @@ def loading(case: str, folder: Path, peer: Path) -> str:
 
 
 def refusal(folder: Path, peer: Path) -> str:
-    """The whole command, on a table of 10,000,002 rows."""
+    """The whole command on a table of 10,000,002 rows, and on a bad setting, which reads none."""
     (folder / "table.csv").write_bytes(b"a,b,y\n" + b'0.25,"Le Mans",p\n7,Bonn,q\n' * 5_000_001)
-    flags = [f"--dataset={folder}/table.csv", "--target=y", f"--workdir={folder}/run"]
-    seconds = []
-    for root in (ROOT, peer):
-        began = time.perf_counter()
-        done = subprocess.run([sys.executable, "run.py", *flags], cwd=root, capture_output=True)
-        seconds.append(time.perf_counter() - began)
-        if b"past the limits" not in done.stderr:
-            sys.exit(f"{root} did not refuse the table: {done.stderr.decode()}")
-    return f"{seconds[0]:.2f} s against {seconds[1]:.1f} s ({seconds[0] / seconds[1]:.3f}×)"
+    table = [f"--dataset={folder}/table.csv", "--target=y", f"--workdir={folder}/run"]
+
+    def seconds(root: Path, flags: list[str], cause: str) -> float:
+        began, command = time.perf_counter(), [sys.executable, "run.py", *flags]
+        said = subprocess.run(command, cwd=root, capture_output=True, text=True).stderr
+        if cause not in said:
+            sys.exit(f"{root} did not refuse {flags}: {said}")
+        return time.perf_counter() - began
+
+    start = seconds(ROOT, ["--set=model.width=0"], "is refused")
+    ours, theirs = (seconds(root, table, "past the limits") for root in (ROOT, peer))
+    return (
+        f"{ours:.2f} s against {theirs:.1f} s ({ours / theirs:.3f}×); a bad setting, {start:.2f} s"
+    )
 
 
 def main() -> None:
