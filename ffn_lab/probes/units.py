@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
+from scipy.special import softmax
 
 from ffn_lab.probes import analysis, hidden, measures
 from ffn_lab.probes.taps import Anatomy, Block, Tap
@@ -44,42 +45,35 @@ class Ranking:
 def measure(
     anatomy: Anatomy, sample: analysis.Sample, progress: Callable[[int], None] = lambda _: None
 ) -> Ranking:
-    """One forward and backward pass gives every unit's change in loss, to second order.
+    """One forward and two backward passes give every unit's change in loss, to second order.
 
-    Let s be the derivative of an example's summed loss with respect to a scale on the unit. Setting
-    that scale to 0 changes the loss by about −s + s²/2, where s² stands in for the second
-    derivative as in Fisher pruning (Theis et al. 2018).
+    Let s be the derivative of an example's summed loss with respect to a scale on the unit, and r
+    the same for labels that are drawn from the model's own predictions. Setting the scale to 0
+    changes the loss by about −s + r²/2, since the mean of r² is the Gauss-Newton curvature (Martens
+    2020). s² in its place, as in Fisher pruning, is many times too large for the units that matter.
     """
     sums: dict[int, np.ndarray] = {}
-    total, done = 0.0, 0
+    random, total, done = np.random.default_rng(0), 0.0, 0
     for x, labels in sample.batches():
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(stream := anatomy.stem(x))
             taps = list(anatomy.taps(stream))
             logits = anatomy.head(taps[-1].output if taps else stream)
-            loss = tf.reduce_sum(analysis.losses(logits, labels))
+            drawn = _drawn(logits.numpy(), labels, random)
+            losses = [tf.reduce_sum(analysis.losses(logits, own)) for own in (labels, drawn)]
         written = {index: tap.written for index, tap in enumerate(taps) if tap.hidden}
-        for index, gradient in tape.gradient(loss, written, unconnected_gradients="zero").items():
-            sums[index] = sums.get(index, 0) + _sums(anatomy, taps[index], gradient, len(x))
-        total += float(loss)
+        gradients = [tape.gradient(own, written, unconnected_gradients="zero") for own in losses]
+        for index in written:
+            own = _sums(anatomy, taps[index], [each[index] for each in gradients], len(x))
+            sums[index] = sums.get(index, 0) + own
+        total += float(losses[0])
         progress(done := done + len(x))
     count = sample.labels.size
-    # The square stands for the curvature of a negative log-likelihood, which a squared error is
-    # only once it is divided by twice its mean.
-    curvature = count / (2 * total or 1) if sample.labels.dtype.kind == "f" else 1.0
-    return Ranking(
-        total / count,
-        count,
-        [
-            Units(
-                anatomy.blocks[index],
-                fired / done,
-                size / done,
-                (curvature * square / 2 - slope) / count,
-            )
-            for index, (fired, size, slope, square) in sums.items()
-        ],
-    )
+    blocks = [
+        Units(anatomy.blocks[index], fired / done, size / done, change / count)
+        for index, (fired, size, change) in sums.items()
+    ]
+    return Ranking(total / count, count, blocks)
 
 
 def kept(importance: Mapping[int, np.ndarray], share: float) -> dict[int, np.ndarray]:
@@ -95,11 +89,21 @@ def kept(importance: Mapping[int, np.ndarray], share: float) -> dict[int, np.nda
     return {layer: np.flatnonzero(own) for layer, own in zip(importance, parts, strict=True)}
 
 
-def _sums(anatomy: Anatomy, tap: Tap, gradient: tf.Tensor, examples: int) -> np.ndarray:
+def _drawn(logits: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    if labels.dtype.kind == "f":  # The square of this error's slope is its second derivative, 2.
+        return logits[:, 0] + np.float32(0.5**0.5)
+    chances = softmax(logits.reshape(len(labels), -1), 1).cumsum(1)
+    return (chances[:, :-1] < random.random((len(labels), 1)) * chances[:, -1:]).sum(1)
+
+
+def _sums(anatomy: Anatomy, tap: Tap, gradients: list[tf.Tensor], examples: int) -> np.ndarray:
     assert tap.hidden
     pre, post = (anatomy.typical(values, examples) for values in tap.hidden[:2])
     fires = pre > 0 if pre.shape == post.shape else np.abs(post) > measures.SILENT
     # Every token counts here, the first too: removing a unit removes it there as well.
-    products = tap.hidden.post * hidden.gradient(tap.block.branch, tap.read, gradient)
-    slopes = products.numpy().reshape(examples, -1, post.shape[-1]).sum(1, dtype=np.float64)
-    return np.stack([fires.mean(1), np.abs(post).mean(1), slopes, np.square(slopes)]).sum(1)
+    products = (tap.hidden.post * hidden.gradient(tap.block.branch, tap.read, g) for g in gradients)
+    slopes, drawn = (
+        own.numpy().reshape(examples, -1, post.shape[-1]).sum(1, dtype=np.float64)
+        for own in products
+    )
+    return np.stack([fires.mean(1), np.abs(post).mean(1), np.square(drawn) / 2 - slopes]).sum(1)
