@@ -20,6 +20,7 @@ FREE_ON_RESUME = ("runtime.", "train.checkpoint_", "train.keep_", "data.data_dir
 # How to read a file, which may be another one than the model was trained on.
 _OF_THE_FILE = tuple(f"data.{k}" for k in ("dataset", "target", "missing", "decimal", "day_first"))
 _OF_THE_FILE += ("data.text_field", "data.encoding", "data.evaluation_bytes")
+_OF_THE_FILE += ("data.header", "data.year_first", "data.last_year")
 
 
 def gather(
@@ -104,8 +105,8 @@ def reopened_config(
     is_new = "data.dataset" in given
     if is_new and stored.model.window:
         given = {"data.encoding": None} | given  # The old file's would garble a new one in silence.
-    elif is_new and is_table(given["data.dataset"]) != is_table(stored.data.dataset):
-        what = "a" if is_table(stored.data.dataset) else "no"
+    elif is_new and is_table(given["data.dataset"]) != stored.data.is_table:
+        what = "a" if stored.data.is_table else "no"
         raise InputError(f"The model reads {what} table, unlike {given['data.dataset']}.")
     if fixed := [key for key in given if not key.startswith(free)]:
         raise InputError(f"{fixed[0]} belongs to the trained model, and cannot be changed now.")

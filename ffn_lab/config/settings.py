@@ -16,7 +16,16 @@ Settings = dict[str, object]  # As they were typed: only `validate` checks the v
 _OPEN_ENDED = ("model.block_args", "plugins")
 _COLUMN_NAMES = [
     f"data.{k}"
-    for k in ("target", "ignore", "categorical", "missing", "group", "time", "text_field")
+    for k in (
+        "target",
+        "ignore",
+        "categorical",
+        "missing",
+        "not_missing",
+        "group",
+        "time",
+        "text_field",
+    )
 ]
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -79,6 +78,8 @@ class Tensors:
     """Hands each tensor out once. `finish` refuses a checkpoint with any left over."""
 
     def __init__(self, name: str, paths: list[Path]) -> None:
+        import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16, and is slow to load)
+
         self._name = name
         self._left: dict[str, tuple[Any, str]] = {}
         for path in paths:

@@ -45,12 +45,13 @@ def predictions(result: Predictions) -> str:
         chances = {f"p({name})": chance for name, chance in row.probabilities.items()}
         return {"input": row.input, "class": row.name, **chances}
 
-    rows = [[rounded(cell) for cell in cells(row).values()] for row in result.predictions]
+    digits = 13 if isinstance(result.predictions[0], Estimated) else 8  # A Unix time has ten.
+    rows = [[rounded(cell, digits) for cell in cells(row).values()] for row in result.predictions]
     return comma_separated(list(cells(result.predictions[0])), rows)
 
 
-def rounded(cell: object) -> object:
-    return float(f"{cell:.8g}") if isinstance(cell, float) else cell
+def rounded(cell: object, digits: int = 8) -> object:
+    return float(f"{cell:.{digits}g}") if isinstance(cell, float) else cell
 
 
 def markdown(header: list[str], rows: list[list[str]], caption: str = "") -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import keras
+import numpy as np
 
 from ffn_lab.config import Config
 from ffn_lab.errors import InputError
@@ -38,7 +39,11 @@ def input_statistics(origin: Origin, config: Config, data: DataSpec) -> DataSpec
             f"{config.model.init_from} takes {dimensions(theirs.input_shape)} inputs, "
             f"and {data.name} has {dimensions(data.input_shape)}."
         )
-    return data.model_copy(update={"mean": theirs.mean, "std": theirs.std})
+    # Each mean is that of what remains once its own data's offset is taken off.
+    shift = np.subtract(theirs.offsets or 0, data.offsets or 0)
+    return data.model_copy(
+        update={"mean": tuple(np.add(theirs.mean, shift).tolist()), "std": theirs.std}
+    )
 
 
 def keeps_head(origin: Origin, spec: DataSpec) -> bool:

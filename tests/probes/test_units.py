@@ -51,6 +51,7 @@ def example(**model):
 )
 def test_the_estimate_is_the_formula_on_slopes_found_by_scaling_the_unit(model, monkeypatch):
     monkeypatch.setitem(REGISTERED["block"], "scaled", Scaled)
+    monkeypatch.setattr(units, "_drawn", lambda logits, labels, random: labels)
     net, sample = example(**model)
     ranking = units.measure(net, sample)
     assert len(ranking.blocks) == 1 + (model.get("token_mixing") == "mlp")
@@ -66,6 +67,23 @@ def test_the_estimate_is_the_formula_on_slopes_found_by_scaling_the_unit(model, 
         slopes = (losses[0] - losses[1]) / 0.04
         expected = (slopes**2 / 2 - slopes).sum() / sample.labels.size
         assert own.loss_change[3] == pytest.approx(expected, rel=0.02, abs=1e-5)
+
+
+@pytest.mark.parametrize("classes", [tuple("abc"), ()])
+def test_the_estimate_is_near_the_loss_with_the_unit_really_removed(classes):
+    spec, random = DataSpec(name="", input_shape=(5,), classes=classes), np.random.default_rng(0)
+    net = Anatomy(builder.build_core(ModelConfig(block="dense", hidden=[12]), spec, seed=0))
+    x = random.normal(size=(20_000, 5)).astype("float32")
+    # Labels that the model fits leave no slope, so the curvature has to be right.
+    logits = net.core(x).numpy()
+    labels = (logits + random.gumbel(size=logits.shape)).argmax(1) if classes else logits[:, 0]
+    sample = analysis.Sample(x, labels, len(x))
+    ranking, kernel = units.measure(net, sample), net.core.get_layer("head").kernel
+    whole, changes = kernel.numpy(), []
+    for unit in range(12):
+        kernel.assign(whole * (np.arange(12) != unit)[:, None])
+        changes.append(analysis.outcomes(net, sample).losses.mean() - ranking.loss)
+    np.testing.assert_allclose(ranking.blocks[0].loss_change, changes, rtol=0.15, atol=1e-5)
 
 
 def test_firing_and_size_are_those_of_the_activations():

@@ -129,8 +129,9 @@ class _Entry:
         return Subwords(self.kept(f"bpe_{size}", _Bpe, train).definition)
 
     def tokens(self, survey: Survey, tokenizer: Tokenizer) -> Tokenized:
-        name = _digest(tokenizer.kind, tokenizer.definition or tokenizer.vocabulary)
-        dtype = np.min_scalar_type(max(0, len(tokenizer.vocabulary) - 1))
+        size = len(tokenizer.vocabulary)  # A checkpoint's may be padded past its definition.
+        name = _digest(tokenizer.kind, tokenizer.definition or tokenizer.vocabulary, size)
+        dtype = np.min_scalar_type(max(0, size - 1))
         paths = [self.path / f"{name}.{split}" for split in SPLITS]
 
         def is_whole(tally: Tally) -> bool:
