@@ -113,7 +113,9 @@ class Node:
         log = self.home / "ray.log"  # A pipe would stay open in the processes that it leaves.
         with log.open("w") as file:
             command = [sys.executable, "-m", "ray.scripts.scripts", *words]
-            status = self.popen(*command, stdout=file, stderr=file).wait(200)
+            # Linux shares the cores among sessions, so each node gets a share of its own.
+            started = self.popen(*command, stdout=file, stderr=file, start_new_session=True)
+            status = started.wait(200)
         assert status == 0, log.read_text()
 
     def start_ray(self, *flags):
