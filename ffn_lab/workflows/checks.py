@@ -13,8 +13,8 @@ from ffn_lab.training.cluster import Cluster
 
 # Two Keras models, the best weights, the gradient, and weights with two slots before and after.
 _COPIES_OF_THE_WEIGHTS = 10
-COPIES_TO_RUN = 4
-COPIES_TO_EDIT = 7
+# The peaks that were measured on distilgpt2 and SmolLM2-135M, as multiples of the weights.
+COPIES_TO_RUN, COPIES_TO_SCORE, COPIES_TO_EDIT = 3, 8, 12
 
 
 def check_memory(config: Config, cost: Cost, cluster: Cluster) -> None:

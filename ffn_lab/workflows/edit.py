@@ -20,7 +20,6 @@ from ffn_lab.records.run import Edit, Scores, SplitName, Summary
 from ffn_lab.system.console import say, warn
 from ffn_lab.training import cluster
 from ffn_lab.training.cluster import Cluster
-from ffn_lab.training.trainer import Trainer
 from ffn_lab.workflows import checks, ranking, resolve, swapping
 from ffn_lab.workflows.trained import Origin, Trained, load
 
@@ -120,8 +119,7 @@ def _rebuilt(
 def _scores(
     trained: Trained, chosen: Mapping[SplitName, Split], devices: Cluster
 ) -> dict[SplitName, Scores]:
-    trainer = Trainer(trained.config, trained.spec, devices)
-    trainer.state.reset(trained.core)
+    trainer = trained.scorer(devices)
     return {name: trainer.evaluate(split) for name, split in chosen.items()}
 
 

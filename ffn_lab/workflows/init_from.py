@@ -26,7 +26,9 @@ def origin_of(config: Config, offline: bool) -> Origin | None:
 
 def check_source(origin: Origin, config: Config) -> None:
     """What can be refused before a text is tokenized."""
-    checks.check_weights_fit(cost.measure(config.model, trained.outline(origin, config)))
+    checks.check_weights_fit(
+        cost.measure(config.model, trained.outline(origin, config)), checks.COPIES_TO_SCORE
+    )
 
 
 def input_statistics(origin: Origin, config: Config, data: DataSpec) -> DataSpec:

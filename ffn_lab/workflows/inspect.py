@@ -29,7 +29,7 @@ from ffn_lab.records.run import Summary
 from ffn_lab.report import inspect_page, tables
 from ffn_lab.system.console import say
 from ffn_lab.training import cluster, scores
-from ffn_lab.workflows import ranking
+from ffn_lab.workflows import checks, ranking
 from ffn_lab.workflows.trained import Origin, Trained, load
 
 _FIT_EXAMPLES, _EXAMPLES, _CKA_EXAMPLES = 2000, 1000, 500
@@ -42,7 +42,7 @@ _PASSAGE_CHARACTERS, _PROMOTED = 44, 8
 
 def inspect(origin: Origin, config: Config, out: Folder, split: str, offline: bool) -> Inspection:
     cluster.start(config.runtime)
-    trained = load(origin, config)
+    trained = load(origin, config, copies=checks.COPIES_TO_SCORE)
     data, spec = trained.load_data(offline), trained.spec
     anatomy, sampler = Anatomy(trained.core), trained.sampler()
     fitted, count = (_OF_A_TEXT, _OF_A_TEXT) if spec.tokens else (_FIT_EXAMPLES, _EXAMPLES)

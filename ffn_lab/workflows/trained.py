@@ -19,6 +19,8 @@ from ffn_lab.records.folders import RunFolder
 from ffn_lab.records.spec import DataSpec
 from ffn_lab.system.console import warn
 from ffn_lab.training import checkpoints, state
+from ffn_lab.training.cluster import Cluster
+from ffn_lab.training.trainer import Trainer
 from ffn_lab.workflows import checks
 
 Origin = RunFolder | Repository
@@ -36,6 +38,11 @@ class Trained:
 
     def sampler(self) -> Sampler:
         return Sampler(self.config, self.spec, cost.measure(self.config.model, self.spec))
+
+    def scorer(self, devices: Cluster) -> Trainer:
+        trainer = Trainer(self.config, self.spec, devices)
+        trainer.state.reset(self.core)
+        return trainer
 
     def load_data(self, offline: bool) -> Dataset:
         """The data set that the settings name, as this model takes it."""
