@@ -96,6 +96,19 @@ def shops(count=240, seed=0):
     return rows
 
 
+def european_rows():
+    """Decimal commas, the day first, units, and Unix times, one of which is the target."""
+    rows, start = (
+        [["rating", "price", "count", "day", "share", "weight", "time", "y"]],
+        1_700_000_000,
+    )
+    for n in range(60):
+        rating = ["average", "Total", "élite", "m²", ""][n % 5]
+        numbers = f"{100 * n},25", 15 * n, f"{1 + n % 28}/{1 + n % 12}/2024", f"{n}%"
+        rows.append([rating, *numbers, f"{50 + n} kg", start + n, start + 7 * n % 60])
+    return rows
+
+
 def write_table(path, rows, delimiter=",", encoding="utf-8"):
     with path.open("w", encoding=encoding, newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows(rows)

@@ -15,7 +15,7 @@ from ffn_lab.config import precedence
 from ffn_lab.data import sources
 from ffn_lab.models import builder, whole
 from ffn_lab.records.folders import RunFolder
-from tests.support import TINY, write_table
+from tests.support import TINY, european_rows, write_table
 
 HEADER = ["rating", "price", "count", "day", "share", "weight", "time"]
 START = 1_700_000_000
@@ -59,12 +59,8 @@ def values(run, *paths):
 @pytest.fixture(scope="module")
 def european(tmp_path_factory):
     """A run on a table with decimal commas, whose target is a Unix time, and its export."""
-    folder, rows = tmp_path_factory.mktemp("european"), [[*HEADER, "y"]]
-    for n in range(60):
-        rating = ["average", "Total", "élite", "m²", ""][n % 5]
-        numbers = f"{100 * n},25", 15 * n, f"{1 + n % 28}/{1 + n % 12}/2024", f"{n}%"
-        rows.append([rating, *numbers, f"{50 + n} kg", START + n, START + 7 * n % 60])
-    table = write_table(folder / "old.tsv", rows, "\t")
+    folder = tmp_path_factory.mktemp("european")
+    table = write_table(folder / "old.tsv", european_rows(), "\t")
     run = untrained(folder, {"data.dataset": str(table), "data.target": "y"})
     exported = api.export(run)
     return run, exported["inputs"], tf.saved_model.load(exported["output"])

@@ -16,6 +16,7 @@ from tests.support import (
     STORED,
     InThisProcess,
     assert_keeps_keys,
+    european_rows,
     shops,
     stories,
     summary_of,
@@ -155,6 +156,25 @@ def test_a_ladder_of_format_3_still_opens_with_the_same_multiplier(reopened):
         assert again["rivals"][0]["compute_multiplier"][key] == pytest.approx(expected)
     trial = folder / before["arms"][-1]["trials"][0]["folder"]  # Its width is not µP's base width.
     assert api.evaluate(trial)["test"] == pytest.approx(summary_of(trial)["test"], rel=1e-4)
+
+
+def test_a_table_of_format_4_is_still_read_in_its_stored_notation(stored, tmp_path):
+    folder, table = (
+        stored("table_format_4"),
+        write_table(tmp_path / "eu.tsv", european_rows(), "\t"),
+    )
+    scored = api.evaluate(folder, {"data.dataset": table}, split="test")
+    assert scored["test"] == pytest.approx(summary_of(folder)["test"], rel=1e-4)
+    assert keras.saving.load_model(folder / "model.keras").output.dtype == "float64"
+
+
+def test_an_edited_checkpoint_of_format_4_still_opens(stored, tmp_path):
+    folder = stored("edited_format_4")
+    scored = api.evaluate(folder, {"data.dataset": verses(tmp_path)}, split="test")
+    assert scored["test"] == pytest.approx(summary_of(folder)["test"], rel=1e-4)
+    ids = np.arange(12, dtype="int32")[None]
+    model = keras.saving.load_model(folder / "model.keras")
+    np.testing.assert_allclose(model(ids), api.load_model(folder)(ids), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,127 @@
+seed: 0
+model:
+  name: llama
+  stem: tokens
+  patch: null
+  patch_count: 16
+  patch_overlap: 0
+  positions: rotary
+  rotary_base: 10000.0
+  rotary_stretch:
+  - 2.0
+  embedding: 8
+  width: 8
+  depth: 2
+  hidden: []
+  block: swiglu
+  block_args: {}
+  edits:
+  - layer: 0
+    block: ffn
+    args:
+      activation: relu
+    hidden: 10
+  share_blocks: false
+  expansion: 2.25
+  activation: gelu
+  bias: false
+  token_mixing: attention
+  wiring: serial
+  token_hidden: 64
+  heads: 2
+  kv_heads: 2
+  head_size: 4
+  qk_norm: false
+  attention_bias: none
+  attention_scale: 1.0
+  sliding_window:
+  - 5
+  context: 12
+  norm: rms
+  norm_position: pre
+  norm_epsilon: 1.0e-06
+  skip: true
+  dropout: 0.0
+  stochastic_depth: 0.0
+  layer_scale: null
+  init: normal
+  zero_branch: false
+  zero_head: false
+  tie_head: true
+  parametrization: standard
+  base_width: 64
+  init_from: null
+  pretrained: /data/llama
+data:
+  dataset: /data/verses.txt
+  data_dir: null
+  image_size: null
+  stream: null
+  target: null
+  task: auto
+  ignore: []
+  categorical: []
+  missing: []
+  not_missing: []
+  case_sensitive: false
+  header: null
+  decimal: auto
+  day_first: null
+  year_first: false
+  last_year: 2040
+  group: null
+  time: null
+  folds: null
+  fold: 0
+  tokens: /data/llama/tokenizer.json
+  text_field: null
+  encoding: null
+  evaluation_bytes: 250000
+  train_examples: null
+  label_noise: 0.0
+  permute_pixels: false
+  augment: true
+  shift: 0
+  flip: false
+  erase: 0.0
+  mixup: 0.0
+  legacy: false
+train:
+  optimizer: muon
+  learning_rate: 0.003
+  weight_decay: 0.1
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_epsilon: 1.0e-07
+  clip_norm: 1.0
+  warmup: 0.05
+  schedule: linear
+  cooldown: 0.2
+  label_smoothing: 0.0
+  batch_size: 8
+  accumulate: 1
+  epochs: 6.0
+  min_steps: 400
+  steps: 2000
+  precision: float32
+  only: []
+  log_every: 50
+  evaluate_every: 200
+  select_by: auto
+  evaluation: full
+  checkpoint_every: 1000
+  checkpoint_seconds: 120.0
+  keep_checkpoints: 3
+probes:
+  enabled: true
+  count: 4
+  examples: 128
+  images: true
+  memory: false
+runtime:
+  device: auto
+  replicas: null
+  threads: null
+  tf32: true
+  worker_timeout: 300.0
+plugins: {}
