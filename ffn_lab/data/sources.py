@@ -18,8 +18,8 @@ from ffn_lab.data.text.tokenizers import Tokenizer
 from ffn_lab.errors import DataUnavailableError, InputError
 from ffn_lab.records import files
 from ffn_lab.records.spec import DataSpec
+from ffn_lab.system import startup
 from ffn_lab.system.console import warn
-from ffn_lab.system.startup import flag_in_environment
 
 DEFAULT = "fashion_mnist"
 FASHION_CLASSES = (
@@ -49,7 +49,7 @@ def load(
 
     With a `context`, it is a text. With `known`, it is put as that trained model takes it.
     """
-    offline = offline or flag_in_environment("FFN_LAB_OFFLINE")
+    offline = offline or startup.flag_in_environment("FFN_LAB_OFFLINE")
     name = canonical(config.dataset or (DEFAULT_TEXT if context else DEFAULT))
     if context:
         try:
@@ -149,7 +149,7 @@ def python_reference() -> Path:
     from pydoc_data.topics import topics
 
     passages = dict.fromkeys(own for topic in topics.values() for own in topic.split("\n\n"))
-    path = cache.folder().absolute() / f"python_{platform.python_version()}_reference.txt"
+    path = startup.cache_folder().absolute() / f"python_{platform.python_version()}_reference.txt"
     if not path.exists():
         files.write_text(path, "\n\n".join(passages))
     return path

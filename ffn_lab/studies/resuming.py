@@ -83,6 +83,7 @@ def with_arms(plan: Plan, grown: Plan) -> Plan:
     # A study of format 2 has no cap on the text that it scores, which today's recipe would add.
     is_uncapped = not any(arm.config.data.evaluation_bytes for arm in plan.arms)
     as_before: settings.Settings = {"data.evaluation_bytes": None} if is_uncapped else {}
+    as_before["data.legacy"] = plan.arms[0].config.data.legacy  # All arms read the same rows.
     arms, number = [], len(stored)
     for arm in grown.arms:
         if arm.name not in stored:

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from ffn_lab.errors import InputError
 from ffn_lab.records import files
 from ffn_lab.records.base import Record
 from ffn_lab.records.run import SPLITS
-from ffn_lab.system import hub
+from ffn_lab.system import hub, startup
 from ffn_lab.system.console import say
 
 BPE_CHARACTERS = 2**24  # A BPE is trained on about this much, from all over the training split.
@@ -54,11 +53,6 @@ class Tokenized:
     ids: list[np.ndarray]
 
 
-def folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ffn_lab")
-    return Path(os.environ.get("FFN_LAB_CACHE") or usual).expanduser()
-
-
 def tokenized(
     corpus: Corpus, config: DataConfig, tokenizer: Tokenizer | None, offline: bool
 ) -> Tokenized:
@@ -71,7 +65,7 @@ def tokenized(
         config.encoding,
         config.tokens == "bytes",
     )
-    with _locked(folder() / "text" / _digest(_VERSION, *reading)) as place:
+    with _locked(startup.cache_folder() / "text" / _digest(_VERSION, *reading)) as place:
         entry = _Entry(corpus, place / _stamp(corpus))
         for stale in set(place.glob("*/")) - {entry.path}:
             shutil.rmtree(stale, ignore_errors=True)
@@ -187,7 +181,7 @@ class _Entry:
 
     def _announce(self, survey: Survey, what: str) -> None:
         if survey.length > _LONG_ENOUGH_TO_SAY:
-            say(f"{what} {self.corpus.name}. Later runs will find the result in {folder()}.")
+            say(f"{what} {self.corpus.name}. Later runs will find it in {startup.cache_folder()}.")
 
 
 def _published(choice: str, offline: bool) -> Subwords | None:
