@@ -23,8 +23,6 @@ from pathlib import Path
 from typing import Any
 
 from ffn_lab.demos import commands as demos
-from ffn_lab.studies import commands as studies
-from ffn_lab.studies import listing, scaling_law
 from ffn_lab.studies.challenge import Challenge
 from ffn_lab.studies.request import COMPARE, Request
 from ffn_lab.workflows import commands as workflows
@@ -314,7 +312,7 @@ def ablate(
             is the folder that holds this study.
         models: Presets that take the place of the study's arms.
     """
-    return studies.run(Request(**locals())).as_json()
+    return _study(Request(**locals()))
 
 
 def compare(
@@ -343,7 +341,7 @@ def compare(
         models: The presets. The default is plain, residual and mixer. On a table or on vectors, a
             linear model and gradient-boosted trees join them.
     """
-    return studies.run(Request(study=COMPARE, **locals())).as_json()
+    return _study(Request(study=COMPARE, **locals()))
 
 
 def scale(
@@ -376,7 +374,7 @@ def scale(
             size trains for each. By default the smallest size trains as long as the study says,
             and the others longer in proportion.
     """
-    return studies.run(Request(name="scale", **locals())).as_json()
+    return _study(Request(name="scale", **locals()))
 
 
 def challenge(
@@ -411,7 +409,7 @@ def challenge(
         model: The preset to put the block in. The default is "llama", or the usual preset for data
             that is not text.
     """
-    return studies.run(Challenge(**locals())).as_json()
+    return _study(Challenge(**locals()))
 
 
 def fit_scaling_law(
@@ -426,6 +424,8 @@ def fit_scaling_law(
         tokens: D, for each.
         losses: L, for each.
     """
+    from ffn_lab.studies import scaling_law
+
     return scaling_law.fit(params, tokens, losses).as_json()
 
 
@@ -436,7 +436,9 @@ def report(folder: PathLike, *, split: str | None = None) -> dict[str, Any]:
         folder: The folder of the run or the study.
         split: Judge a study's arms on this split, such as "test" for the final table.
     """
-    return studies.report(folder, split).as_json()
+    from ffn_lab.studies import commands
+
+    return commands.report(folder, split).as_json()
 
 
 def list_runs(folder: PathLike = "runs", *, output: PathLike | None = None) -> dict[str, Any]:
@@ -448,6 +450,8 @@ def list_runs(folder: PathLike = "runs", *, output: PathLike | None = None) -> d
         folder: Where to look, at any depth.
         output: A new CSV file to write the list to.
     """
+    from ffn_lab.studies import listing
+
     return listing.run(folder, output).as_json()
 
 
@@ -476,3 +480,10 @@ def demo(
         activation: The activation of the hidden layers.
     """
     return demos.run(**locals()).as_json()
+
+
+def _study(request: Request) -> dict[str, Any]:
+    # Studies bring SciPy and Matplotlib, which would delay every other command by a second.
+    from ffn_lab.studies import commands
+
+    return commands.run(request).as_json()
