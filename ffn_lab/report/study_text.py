@@ -210,7 +210,11 @@ def seeds_table(results: Results) -> Table:
 def settings_table(results: Results) -> Table:
     differing = results.differing_settings
     names = [arm.name for arm in results.arms]
-    return ["setting", *names], [[key, *map(setting, values)] for key, values in differing.items()]
+    # The value of a plug-in is its file's hash, whose start is enough to tell two apart.
+    return ["setting", *names], [
+        [key, *(setting(own)[: 12 if key.startswith("plugins.") else None] for own in values)]
+        for key, values in differing.items()
+    ]
 
 
 def setting(value: object) -> str:
