@@ -14,14 +14,16 @@ from ffn_lab.training.cluster import Cluster
 # Two Keras models, the best weights, the gradient, and weights with two slots before and after.
 _COPIES_OF_THE_WEIGHTS = 10
 # The peaks that were measured on distilgpt2 and SmolLM2-135M, as multiples of the weights.
-COPIES_TO_RUN, COPIES_TO_SCORE, COPIES_TO_EDIT = 3, 8, 12
+COPIES_TO_RUN, COPIES_TO_SCORE, COPIES_TO_EDIT, _COPIES_TO_FINE_TUNE = 3, 8, 12, 17
 
 
 def check_memory(config: Config, cost: Cost, cluster: Cluster) -> None:
     """Refuse what cannot fit in this machine's memory. A GPU's own is tried by a first step."""
     on_cpu = cluster.kind == "CPU"
     replicas = cluster.replicas // cluster.workers
-    weights = 4 * cost.params * (_COPIES_OF_THE_WEIGHTS + 7 * (replicas - 1) if on_cpu else 5)
+    is_whole = config.model.pretrained and not config.train.only
+    copies = _COPIES_TO_FINE_TUNE if is_whole else _COPIES_OF_THE_WEIGHTS
+    weights = 4 * cost.params * (copies + 7 * (replicas - 1) if on_cpu else 5)
     values = math.prod(cost.input_shape) * config.train.examples_per_step
     values += cost.activations * config.train.batch_size * on_cpu
     batch = 4 * values // cluster.workers
