@@ -303,6 +303,7 @@ def test_a_run_keeps_its_tokenizer_for_resuming_predicting_and_fine_tuning(llama
         api.predict(run, "sun")
 
 
+@pytest.mark.slow
 def test_arms_with_different_tokens_are_compared_in_bits_per_byte(tmp_path, monkeypatch):
     """No model can beat 3 bits a byte on 8 symbols at random, and a trained one comes close."""
     monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)

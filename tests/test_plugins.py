@@ -156,6 +156,7 @@ def test_weights_that_a_plugin_shares_between_its_blocks_count_and_train_once():
     assert loss[-1] < loss[0]
 
 
+@pytest.mark.slow
 def test_the_example_activation_and_norm_work_in_a_study_and_show_their_numbers(
     tmp_path, monkeypatch
 ):

@@ -202,6 +202,7 @@ for name in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_every_layer_reloads_in_a_new_process_on_jax_without_tensorflow(tmp_path):
     for name, (make, shape) in CASES.items():
         model = as_model(make, shape)

@@ -38,6 +38,7 @@ class BothBalances(keras.layers.Layer):
         return self.by_loss(x) + self.by_bias(x)
 
 
+@pytest.mark.slow
 def test_one_two_and_three_replicas_and_accumulation_agree_although_they_pad():
     changes = {"model.block": "both_balances", "train.optimizer": "sgd", "train.learning_rate": 0.1}
     found = []
