@@ -107,7 +107,8 @@ def test_distilgpt2_gives_the_logits_and_the_text_of_transformers(peers):
 
 
 def test_distilgpt2_can_be_inspected(tmp_path):
-    text = {"data.dataset": verses(tmp_path), "model.context": 16}
+    (path := verses(tmp_path)).write_bytes(path.read_text("utf-8")[:2400].encode())
+    text = {"data.dataset": path, "model.context": 16}
     result = api.inspect(DISTILGPT2, text, workdir=tmp_path / "out")
     feedforward = result["blocks"][1::2]
     assert len(feedforward) == 6 and all(0.7 < block["sparsity"] < 1 for block in feedforward)

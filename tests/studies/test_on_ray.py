@@ -192,8 +192,9 @@ def test_a_lost_node_a_lost_driver_and_an_interrupt_change_no_bit(cluster, join,
     assert computed(folder) == computed(local) and before.items() < ended().items()
 
 
-def test_a_study_of_format_1_resumes_on_shares_of_a_gpu(cluster, join):
+def test_a_study_of_format_1_resumes_on_shares_of_a_gpu(cluster, join, monkeypatch):
     """The GPU is only a number that Ray was given, so TensorFlow trains on the CPU."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # Ray checks its count against it.
     node = join("gpu", "--num-gpus=1")
     folder = shutil.copytree(ROOT / "tests" / "stored" / "study_format_1", cluster.files / "old")
     before = read(folder / "results.json")
