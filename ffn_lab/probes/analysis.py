@@ -1,6 +1,5 @@
 """What a trained model's blocks do: the measurements behind `inspect`."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -73,10 +72,10 @@ def outcomes(anatomy: Anatomy, sample: Sample) -> Outcomes:
 
 def streams(anatomy: Anatomy, sample: Sample) -> list[np.ndarray]:
     """Those of a `Trace`, alone."""
-    parts = []
-    for x, labels in sample.batches():
-        each = itertools.chain([first := anatomy.stem(x)], anatomy.streams(first))
-        parts.append([_by_label(stream, labels).mean(1) for stream in each])
+    parts = [
+        [_by_label(stream, labels).mean(1) for stream in anatomy.every_stream(x)]
+        for x, labels in sample.batches()
+    ]
     return [np.concatenate(own) for own in zip(*parts, strict=True)]
 
 

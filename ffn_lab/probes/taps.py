@@ -93,10 +93,15 @@ class Anatomy:
                 before, x = x, block.layer(x)
             yield x
 
+    def every_stream(self, x: np.ndarray) -> Iterator[tf.Tensor]:
+        """After the stem, and after each block."""
+        yield (first := self.stem(x))
+        yield from self.streams(first)
+
     def entering(self, x: np.ndarray, index: int) -> tf.Tensor:
         """The stream that `blocks[index]` reads, for these inputs of the model."""
-        each = itertools.chain([first := self.stem(x)], self.streams(first))
-        return next(itertools.islice(each, index - self.blocks[index].is_parallel, None))
+        place = index - self.blocks[index].is_parallel
+        return next(itertools.islice(self.every_stream(x), place, None))
 
     def rest(self, x: tf.Tensor, start: int, without: int | None = None) -> tf.Tensor:
         """The logits, for a stream that enters at `blocks[start]`."""

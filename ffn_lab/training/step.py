@@ -174,7 +174,7 @@ class Step:
         """(3, rows): each row's summed loss, correct labels and labels. Padding is negative."""
         logits, _, _ = self._forward(self._stacks.unpack(stacked), buffers, self._preprocess(x))
         if not self._classes:
-            losses = _mean_over_tokens(self._losses(logits, _as_vectors(labels)))
+            losses = self._losses(logits, labels[:, None])
             return tf.stack([losses, tf.zeros_like(losses), tf.ones_like(losses)])
         rows, labels = labels.shape[0], tf.reshape(labels, [-1])
         logits, is_real = tf.reshape(logits, (-1, self._classes)), labels >= 0

@@ -33,7 +33,6 @@ def edit(
     model = surgery.applied(config.model)
     before = load(origin, config, copies=checks.COPIES_TO_EDIT)
     data = before.load_data(offline)
-    checks.check_weights_fit(cost.measure(model, before.spec), checks.COPIES_TO_EDIT)
     after = _rebuilt(before, model, swapped=surgery.swap) if model != config.model else before
     if surgery.swap:
         checks.check_causal(after.config, data)
@@ -61,7 +60,7 @@ def edit(
         swap=surgery.swap,
         fit_errors=errors,
         units={at: (sizes[at], left) for at, left in transplant.prunable(after.core).items()},
-        params_before=before.sampler().cost.params,
+        params_before=before.cost.params,
         validation_before=old["validation"],
         test_before=old["test"],
     )
@@ -70,7 +69,7 @@ def edit(
         workdir=str(folder.path),
         model=model.name,
         dataset=data.spec.name,
-        **dict(after.sampler().cost.size()),
+        **dict(after.cost.size()),
         steps=0,
         best_step=0,
         replicas=devices.replicas,
@@ -111,9 +110,12 @@ def _rebuilt(
     swapped: Collection[int] = (),
     kept: Mapping[int, np.ndarray] | None = None,
 ) -> Trained:
+    measured = cost.measure(model, trained.spec)
+    checks.check_weights_fit(measured, checks.COPIES_TO_EDIT)
     core = builder.build_core(model, trained.spec, seed=trained.config.seed)
     transplant.copy(trained.core, core, swapped=swapped, kept=kept)
-    return replace(trained, core=core, config=trained.config.model_copy(update={"model": model}))
+    config = trained.config.model_copy(update={"model": model})
+    return replace(trained, core=core, config=config, cost=measured)
 
 
 def _scores(

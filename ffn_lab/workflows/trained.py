@@ -12,6 +12,7 @@ from ffn_lab.data.rows import Dataset, Split
 from ffn_lab.data.text import tokenizers
 from ffn_lab.errors import InputError, first_line
 from ffn_lab.models import builder, cost, whole
+from ffn_lab.models.cost import Cost
 from ffn_lab.pretrained import architectures, weights
 from ffn_lab.pretrained.repository import Repository
 from ffn_lab.probes.samples import Sampler
@@ -32,12 +33,13 @@ class Trained:
     config: Config
     spec: DataSpec  # Of the data that it was trained on.
     tokenizer: tokenizers.Tokenizer | None
+    cost: Cost
 
     def whole_model(self) -> keras.Model:
         return whole.model(self.core, self.config, self.spec)
 
     def sampler(self) -> Sampler:
-        return Sampler(self.config, self.spec, cost.measure(self.config.model, self.spec))
+        return Sampler(self.config, self.spec, self.cost)
 
     def scorer(self, devices: Cluster) -> Trainer:
         trainer = Trainer(self.config, self.spec, devices)
@@ -91,10 +93,11 @@ def load(
     many `copies` of the weights.
     """
     spec = outline(origin, config)
-    checks.check_weights_fit(cost.measure(config.model, spec), copies)  # Before a large download.
+    measured = cost.measure(config.model, spec)
+    checks.check_weights_fit(measured, copies)  # Before a large download.
     if isinstance(origin, RunFolder):
-        return _run(origin, config, spec)
-    return _checkpoint(origin, config, spec, reads_text)
+        return _run(origin, config, spec, measured)
+    return _checkpoint(origin, config, spec, measured, reads_text)
 
 
 def outline(origin: Origin, config: Config) -> DataSpec:
@@ -120,7 +123,7 @@ def spec_of(folder: RunFolder) -> DataSpec:
     return spec
 
 
-def _run(folder: RunFolder, config: Config, spec: DataSpec) -> Trained:
+def _run(folder: RunFolder, config: Config, spec: DataSpec, measured: Cost) -> Trained:
     core = builder.build_core(config.model, spec)
     try:
         if folder.model.exists():
@@ -137,7 +140,9 @@ def _run(folder: RunFolder, config: Config, spec: DataSpec) -> Trained:
             f"The weights in {folder.path} are damaged, or do not fit its config.yaml: "
             f"{first_line(error)}."
         ) from error
-    return Trained(core, config, spec, tokenizers.of_run(folder, spec) if spec.tokens else None)
+    return Trained(
+        core, config, spec, tokenizers.of_run(folder, spec) if spec.tokens else None, measured
+    )
 
 
 def tokenizer_of(origin: Origin) -> tokenizers.Tokenizer:
@@ -156,7 +161,7 @@ def tokenizer_of(origin: Origin) -> tokenizers.Tokenizer:
 
 
 def _checkpoint(
-    checkpoint: Repository, config: Config, spec: DataSpec, reads_text: bool
+    checkpoint: Repository, config: Config, spec: DataSpec, measured: Cost, reads_text: bool
 ) -> Trained:
     if not spec.classes:
         raise InputError(f"{checkpoint.name} has no head. Train one with --init_from.")
@@ -166,4 +171,4 @@ def _checkpoint(
         spec = spec.model_copy(update=facts)
     core = builder.build_core(config.model, spec)
     weights.fill(core, checkpoint)
-    return Trained(core, config, spec, tokenizer)
+    return Trained(core, config, spec, tokenizer, measured)

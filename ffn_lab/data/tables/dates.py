@@ -42,13 +42,15 @@ def read(
         for index in np.flatnonzero(~texts.is_missing).tolist():
             days[index] = _day(reader, strings[index], bool(day_first), has_year_first[index])
     texts.refuse_strays(~np.isnan(days), "a date")
+    notation = Notation(day_first=day_first)
+    if not is_short.any():
+        return days, notation, []
     cautions = [
         f"{texts.cells.name} has years of two digits: {texts.example(is_short)}, is read as "
         f"{as_date(days[texts.cells.codes[texts.first(is_short)]]):%d %B %Y}. data.year_first and "
         "data.day_first set the order, and data.last_year the century."
-        for _ in range(bool(is_short.any()))
     ]
-    return days, Notation(day_first=day_first), cautions
+    return days, notation, cautions
 
 
 def as_date(days: float) -> datetime.datetime:

@@ -136,9 +136,10 @@ def _check_unit(
 
 def _leading_zeros(texts: Texts) -> list[str]:
     is_padded = matches(texts.lower, r"^0\d+$") & ~texts.is_missing
+    if not is_padded.any():
+        return []
     return [
         f"{texts.cells.name} is read as numbers, though it has leading zeros, as in "
         f"{texts.example(is_padded)}. If it holds codes, add "
         f"--set data.categorical={shlex.quote(texts.cells.name)}."
-        for _ in range(bool(is_padded.any()))
     ]
