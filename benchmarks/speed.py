@@ -1,4 +1,4 @@
-"""Training speed on Fashion-MNIST, against Keras's `fit` and PyTorch. See docs/performance.md.
+"""Training speed on images and text, against Keras's `fit` and PyTorch. See docs/performance.md.
 
     make benchmark [ARGS="--cases=reference,deep --peers=fit"]
 
@@ -29,7 +29,10 @@ _RECIPE |= {"runtime.replicas": 1}
 _MIXER = _RECIPE | {"model.name": "mixer", "model.patch": 7, "model.patch_overlap": 0}
 _MIXER |= {"model.positions": False, "model.zero_branch": False, "model.expansion": 4}
 _MIXER |= {"model.width": 64, "model.token_hidden": 64, "model.depth": 4}
+TEXT = {"model.name": "llama", "train.optimizer": "adamw", "runtime.replicas": 1}
 CASES = {
+    "llama": TEXT,
+    "subwords": TEXT | {"data.tokens": "bpe:4096"},
     "reference": _MIXER,
     "large": _MIXER | {"model.width": 256, "model.token_hidden": 128},
     "residual": _RECIPE | {"model.name": "residual"},
@@ -50,7 +53,7 @@ def environment(more: dict[str, str]) -> dict[str, str]:
 
 
 def shared_jobs(cases: dict[str, Job], folder: str) -> dict[str, Job]:
-    command = [sys.executable, PEERS / "shared_job.py", f"{folder}/data.npz", json.dumps(cases)]
+    command = [sys.executable, PEERS / "shared_job.py", folder, json.dumps(cases)]
     printed = subprocess.run(command, env=environment({}), stdout=subprocess.PIPE, check=True)
     jobs: dict[str, Job] = json.loads(printed.stdout.splitlines()[-1])
     return {name: job | {"settings": cases[name], "folder": folder} for name, job in jobs.items()}
@@ -60,20 +63,17 @@ def plans(case: str, job: Job) -> Iterator[Plan]:
     info = Path("/proc/cpuinfo")
     has_bfloat16 = job["gpus"] or (info.exists() and "bf16" in info.read_text())
     precisions = {"": "float32"} | ({", bfloat16": "bfloat16"} if has_bfloat16 else {})
-    # PyTorch's compiler starts with an empty cache. A later peer of one model finds it filled.
+    # PyTorch's compiler starts with an empty cache.
     caches = {"TORCHINDUCTOR_CACHE_DIR": f"{job['folder']}/inductor"}
-    is_reference = case == "reference"
     yield LAB, "with_lab.py", {"precision": "float32"}, {}
-    if has_bfloat16 and case in ("reference", "large"):
-        yield f"{LAB}, bfloat16", "with_lab.py", {"precision": "bfloat16"}, {}
+    for precision in ("bfloat16_matmul", "bfloat16") if has_bfloat16 else ():
+        yield f"{LAB}, {precision}", "with_lab.py", {"precision": precision}, {}
     yield "Keras fit", "with_fit.py", {"xla": False}, {}
     yield "Keras fit, XLA", "with_fit.py", {"xla": True}, {}
     for suffix, precision in precisions.items():
         for mode in ("eager", "compile"):
             own = {"compile": mode == "compile", "precision": precision}
             yield f"PyTorch {mode}{suffix}", "with_torch.py", own, caches | TUNED
-            if is_reference:
-                yield f"PyTorch {mode}{suffix}, default allocator", "with_torch.py", own, caches
     if case in ("reference", "large"):
         for suffix, precision in precisions.items():
             own = {"precision": precision}
@@ -173,11 +173,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.7, help="of one peer in one round")
     parser.add_argument("--torch", default=str(TORCH), help="a Python that has PyTorch")
+    parser.add_argument("--text", default="tiny_shakespeare", help="for llama and subwords")
     options = parser.parse_args()
     if unknown := set(options.cases.split(",")) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}")
     with tempfile.TemporaryDirectory() as folder:
-        cases = {name: CASES[name] for name in options.cases.split(",")}
+        cases = {
+            name: {"data.dataset": options.text} | CASES[name] for name in options.cases.split(",")
+        }
         for case, job in shared_jobs(cases, folder).items():
             print(f"\n## {case}: {job['params']:,} parameters, on {job['device']}\n", flush=True)
             if 0 < job["gpus"] < job["settings"]["runtime.replicas"]:

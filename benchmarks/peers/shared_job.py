@@ -10,7 +10,7 @@ from ffn_lab.system import startup
 
 
 def main() -> None:
-    path, cases = sys.argv[1], json.loads(sys.argv[2])
+    folder, cases = sys.argv[1], json.loads(sys.argv[2])
     startup.load_tensorflow()
     from ffn_lab.config import RuntimeConfig
     from ffn_lab.training import cluster
@@ -18,20 +18,23 @@ def main() -> None:
     from ffn_lab.workflows.session import Session
 
     session = Session(cluster.start(RuntimeConfig()))
-    runs = {
-        name: train.prepare(session, precedence.resolve(given)) for name, given in cases.items()
-    }
-    data = next(iter(runs.values())).data
-    splits = {"train": data.train, "val": data.validation, "test": data.test}
-    arrays = {f"x_{name}": split.take(np.arange(len(split))) for name, split in splits.items()}
-    np.savez(path, **arrays, **{f"y_{name}": split.labels for name, split in splits.items()})
-    shared = {"data": path, "spec": data.spec.model_dump(mode="json")}
-    shared["gpus"] = session.cluster.replicas if session.cluster.kind == "GPU" else 0
-    shared["device"] = session.cluster.devices.name
-    jobs = {
-        name: shared | run.size().as_json() | {"config": settings.as_settings(run.config)}
-        for name, run in runs.items()
-    }
+    jobs = {}
+    for name, given in cases.items():
+        run = train.prepare(session, precedence.resolve(given))
+        arrays, path = {}, f"{folder}/{name}.npz"
+        for part in ("train", "validation", "test"):
+            split = getattr(run.data, part)
+            # A text's windows overlap. Those that are written cover it about once.
+            rows = np.arange(0, len(split), len(split) // run.data.epoch if part == "train" else 1)
+            arrays |= {f"x_{part}": split.take(rows), f"y_{part}": split.labels_at(rows)}
+        np.savez(path, **arrays)
+        jobs[name] = run.size().as_json() | {
+            "data": path,
+            "spec": run.data.spec.model_dump(mode="json"),
+            "config": settings.as_settings(run.config),
+            "gpus": session.cluster.replicas if session.cluster.kind == "GPU" else 0,
+            "device": session.cluster.devices.name,
+        }
     print(json.dumps(jobs))
 
 

@@ -1,9 +1,10 @@
-"""The lab's residual stack and Mixer, as one would write them in PyTorch."""
+"""The lab's residual stack, Mixer and Llama, as one would write them in PyTorch."""
 
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 
 def mlp(width: int, hidden: int, zero: bool) -> nn.Module:
@@ -60,3 +61,64 @@ class Stack(nn.Module):
             x = x + self.position
         x = self.norm(self.blocks(x))
         return self.head(x.mean(1) if self.tokens else x)
+
+
+class LlamaBlock(nn.Module):
+    """With one map for queries, keys and values, and one for gate and up."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        width, self.heads = config["model.width"], config["model.heads"]
+        self.is_gated = config["model.block"] == "swiglu"
+        hidden = round(config["model.expansion"] * width * (2 / 3 if self.is_gated else 1))
+        self.norms = nn.ModuleList(nn.RMSNorm(width, 1e-6) for _ in range(2))
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, hidden * (1 + self.is_gated), bias=False)
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        def rotated(y: torch.Tensor) -> torch.Tensor:
+            first, second = y.chunk(2, -1)
+            return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(y)
+
+        heads = self.qkv(self.norms[0](x)).unflatten(-1, (3, self.heads, -1))
+        queries, keys, values = heads.permute(2, 0, 3, 1, 4)
+        y = F.scaled_dot_product_attention(rotated(queries), rotated(keys), values, is_causal=True)
+        x = x + self.out(y.transpose(1, 2).flatten(2))
+        y = self.up(self.norms[1](x))
+        if self.is_gated:
+            gate, up = y.chunk(2, -1)
+            return x + self.down(F.silu(gate) * up)
+        return x + self.down(F.gelu(y))
+
+
+class Llama(nn.Module):
+    """From token ids of shape (batch, context) to logits."""
+
+    def __init__(self, config: dict[str, Any], vocabulary: int) -> None:
+        super().__init__()
+        width = config["model.width"]
+        half = width // config["model.heads"] // 2
+        speeds = config["model.rotary_base"] ** -(torch.arange(half) / half)
+        angles = torch.arange(config["model.context"])[:, None] * speeds
+        self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.blocks = nn.ModuleList(LlamaBlock(config) for _ in range(config["model.depth"]))
+        self.norm = nn.RMSNorm(width, 1e-6)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        nn.init.normal_(self.embedding.weight, std=0.02)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(ids)
+        for block in self.blocks:
+            x = block(x, self.cos, self.sin)
+        return self.head(self.norm(x))
+
+
+def from_job(job: dict[str, Any]) -> nn.Module:
+    config, spec = job["config"], job["spec"]
+    if config["model.stem"] == "tokens":
+        return Llama(config, len(spec["classes"]))
+    return Stack(config, *spec["input_shape"][1:], len(spec["classes"]))

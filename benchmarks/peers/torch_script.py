@@ -4,9 +4,9 @@ import json
 import math
 import sys
 
-import numpy as np
 import torch
-from torch_models import Stack
+import torch_data
+import torch_models
 
 
 def main() -> None:
@@ -14,13 +14,10 @@ def main() -> None:
     config, device = job["config"], "cuda" if job["gpus"] else "cpu"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config["runtime.tf32"]
     torch.manual_seed(0)
-    with np.load(job["data"]) as arrays:
-        data = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-    mean, std = job["spec"]["mean"][0], job["spec"]["std"][0]
-    splits = ("train", "val", "test")
-    x = {s: (data[f"x_{s}"].float().permute(0, 3, 1, 2) - mean) / std for s in splits}
-    y = {s: data[f"y_{s}"].long() for s in splits}
-    model = Stack(config, x["train"].shape[-1], 1, len(job["spec"]["classes"])).to(device)
+    splits = torch_data.splits(job, device)
+    x = {name: inputs for name, (inputs, _) in splits.items()}
+    y = {name: labels.long() for name, (_, labels) in splits.items()}
+    model = torch_models.from_job(job).to(device)
     size, count = config["train.batch_size"], len(y["train"])
     steps = math.ceil(job["epochs"] * count / size)
     warmup = round(config["train.warmup"] * steps)
@@ -51,7 +48,7 @@ def main() -> None:
         return {"accuracy": float((guesses == y[split]).double().mean())}
 
     params = sum(weight.numel() for weight in model.parameters())
-    print(json.dumps({"params": params, "validation": score("val"), "test": score("test")}))
+    print(json.dumps({"params": params, "validation": score("validation"), "test": score("test")}))
 
 
 if __name__ == "__main__":

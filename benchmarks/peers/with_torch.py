@@ -5,10 +5,10 @@ import sys
 import tempfile
 from typing import Any
 
-import numpy as np
 import torch
+import torch_data
+import torch_models
 from rounds import Rounds
-from torch_models import Stack
 
 
 def train(rank: int, job: dict[str, Any], meeting: str) -> None:
@@ -16,11 +16,8 @@ def train(rank: int, job: dict[str, Any], meeting: str) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config["runtime.tf32"]
     replicas, size = config["runtime.replicas"] or 1, config["train.batch_size"]
     device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
-    with np.load(job["data"]) as data:
-        x = torch.from_numpy(data["x_train"]).to(device).float().permute(0, 3, 1, 2)
-        y = torch.from_numpy(data["y_train"]).to(device).long()
-    x = (x - x.mean()) / x.std()
-    model: Any = Stack(config, x.shape[-1], x.shape[1], len(job["spec"]["classes"])).to(device)
+    x, y = torch_data.splits(job, device)["train"]
+    model: Any = torch_models.from_job(job).to(device)
     finish = torch.cuda.synchronize if on_gpu else lambda: None
     rounds = Rounds(sum(weight.numel() for weight in model.parameters()), finish)
     if replicas > 1:
@@ -30,12 +27,16 @@ def train(rank: int, job: dict[str, Any], meeting: str) -> None:
         )
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-    model = torch.compile(model) if job["compile"] else model
+
+    def loss_of(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(model(inputs).flatten(0, -2), labels.flatten())
+
+    step = torch.compile(loss_of) if job["compile"] else loss_of
     while True:
         for rows in torch.randperm(len(x), device=device)[: len(x) // size * size].view(-1, size):
             own = rows[rank::replicas]
             with torch.autocast(device.type, torch.bfloat16, job["precision"] == "bfloat16"):
-                loss = torch.nn.functional.cross_entropy(model(x[own]), y[own])
+                loss = step(x[own], y[own].long())
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
