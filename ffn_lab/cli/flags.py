@@ -63,8 +63,8 @@ FLAGS = {
     "device": Flag("auto|cpu|gpu", "auto takes every GPU, or else the CPU", "runtime.device"),
     "replicas": Flag("N", "N GPUs, or N logical CPU devices, on each machine", "runtime.replicas"),
     "precision": Flag(
-        "auto|float32|bfloat16|float16",
-        "auto is float32, which was the fastest on the CPUs measured",
+        "auto|float32|bfloat16_matmul|bfloat16|float16",
+        "auto is float32",
         "train.precision",
     ),
     "models": Flag("A,B,...", "the models to compare (default: plain,residual,mixer)"),

@@ -55,7 +55,9 @@ class TrainConfig(Section):
     epochs: Annotated[Positive, Field(le=1e6)] = 6.0
     min_steps: Annotated[int, Number, Field(ge=0, le=10**9)] = 400
     steps: Annotated[Count | None, Number] = None
-    precision: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Word] = "auto"
+    precision: Annotated[
+        Literal["auto", "float32", "bfloat16_matmul", "bfloat16", "float16"], Word
+    ] = "auto"
     only: Annotated[tuple[Annotated[int, Field(ge=0)] | Part, ...], BeforeValidator(_parts)] = ()
     log_every: Annotated[Count | None, Number] = None
     evaluate_every: Annotated[Count | None, Number] = None

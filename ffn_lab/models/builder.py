@@ -340,7 +340,8 @@ def _head(model: ModelConfig, spec: DataSpec, stem: keras.Layer) -> Iterator[ker
 def in_precision(precision: str) -> Iterator[None]:
     """The global policy, since a user's block makes its own layers without naming one."""
     before = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(precision if precision == "float32" else f"mixed_{precision}")
+    is_mixed = precision in ("bfloat16", "float16")  # bfloat16_matmul is the step's own work.
+    keras.config.set_dtype_policy(f"mixed_{precision}" if is_mixed else "float32")
     try:
         yield
     finally:

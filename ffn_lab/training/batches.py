@@ -18,6 +18,8 @@ from ffn_lab.training.cluster import Cluster
 
 _ORDER, _AUGMENT, _DROPOUT = range(3)  # Independent streams of one seed.
 _LEAST_TO_HALVE = 128
+# On text, of the stream in a batch. A wider model would hold a second gradient, for no gain.
+_LEAST_VALUES_TO_HALVE, _WIDEST_TO_HALVE = 2**16, 256
 _MOST_TO_SHUFFLE = 2**22  # Windows of a text.
 _Item = TypeVar("_Item")
 
@@ -72,10 +74,15 @@ def lanes(config: Config, cluster: Cluster) -> int:
     busier. A user's block may take statistics over its batch, so it always gets the whole one,
     and so do experts, whose loads would have to be counted first.
     """
-    is_one_cpu = cluster.kind == "CPU" and cluster.replicas == 1
-    model = config.model
-    is_known = model.stem == "patches" and not model.plugin_parts and "moe" not in model.all_blocks
-    return 2 if is_one_cpu and is_known and config.train.batch_size >= _LEAST_TO_HALVE else 1
+    model, size = config.model, config.train.batch_size
+    if cluster.kind != "CPU" or cluster.replicas > 1:
+        return 1
+    if model.plugin_parts or "moe" in model.all_blocks:
+        return 1
+    if model.window:
+        is_large = size * model.window * model.width >= _LEAST_VALUES_TO_HALVE
+        return 1 + (is_large and size % 2 == 0 and model.width <= _WIDEST_TO_HALVE)
+    return 1 + (model.stem == "patches" and size >= _LEAST_TO_HALVE)
 
 
 def training_layout(config: Config, cluster: Cluster) -> Layout:

@@ -4,6 +4,7 @@ A step is: `backward` for each micro-batch → a sum over replicas → `update`.
 needs the experts' loads over the whole step, so a step in several parts starts with `count`.
 """
 
+import functools
 from typing import NamedTuple
 
 import keras
@@ -15,7 +16,7 @@ from ffn_lab.layers import notes
 from ffn_lab.layers.notes import Notes
 from ffn_lab.models import builder, whole
 from ffn_lab.records.spec import DataSpec
-from ffn_lab.training import optimizers
+from ffn_lab.training import classes, optimizers, products
 from ffn_lab.training.batches import Batch
 from ffn_lab.training.stacks import Stacks
 from ffn_lab.training.state import Values
@@ -36,7 +37,14 @@ class Sums(NamedTuple):
 
 class Step:
     def __init__(
-        self, core: keras.Model, stacks: Stacks, config: Config, spec: DataSpec, frozen: set[int]
+        self,
+        core: keras.Model,
+        stacks: Stacks,
+        config: Config,
+        spec: DataSpec,
+        frozen: set[int],
+        *,
+        on_cpu: bool,
     ) -> None:
         self._core = core
         self._frozen = frozen
@@ -55,10 +63,12 @@ class Step:
             if layer.balance == "bias" and layer.trainable and id(layer.bias) not in frozen
         }
         compiled = tf.function(jit_compile=True, autograph=False)
-        self.count = compiled(self._count)
-        self.backward = compiled(self._backward)
+        in_bfloat16 = config.train.precision == "bfloat16_matmul"
+        rewritten = functools.partial(products.rewritten, in_bfloat16=in_bfloat16, on_cpu=on_cpu)
+        self.count = compiled(rewritten(self._count))
+        self.backward = compiled(rewritten(self._backward))
+        self.score = compiled(rewritten(self._score))
         self.update = compiled(self._update)
-        self.score = compiled(self._score)
 
     def _count(self, stacked: Tensors, buffers: Tensors, batch: Batch) -> Tensors:
         """How often these rows choose each expert, for each routing in the model."""
@@ -90,7 +100,7 @@ class Step:
         found = tape.gradient(scaled, trained, unconnected_gradients="zero")
         gradients = self._stacks.stacked(tf.nest.map_structure(tf.convert_to_tensor, found))
         labels = targets if self._spec.tokens else tf.argmax(targets, -1, tf.int32)
-        accuracy = tf.reduce_sum(shares * _mean_over_tokens(_correct(logits, labels)))
+        accuracy = tf.reduce_sum(shares * _mean_over_tokens(classes.correct(logits, labels)))
         counts = [
             sum(
                 (own.counts for own in noted.routings if own.layer is layer),
@@ -115,7 +125,7 @@ class Step:
         if not self._spec.tokens:
             smoothed = targets * (1 - smoothing) + smoothing / self._classes
             return -tf.reduce_sum(smoothed * tf.nn.log_softmax(outputs), -1)
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, outputs)
+        losses = classes.cross_entropy(outputs, targets)
         if smoothing:
             uniform = -tf.reduce_mean(tf.nn.log_softmax(outputs), -1)
             losses = (1 - smoothing) * losses + smoothing * uniform
@@ -180,8 +190,8 @@ class Step:
         logits, is_real = tf.reshape(logits, (-1, self._classes)), labels >= 0
         if self._spec.separator is not None:
             is_real &= labels != self._spec.separator
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(labels, 0), logits)
-        columns = tf.stack([losses, _correct(logits, labels), tf.ones_like(losses)])
+        losses = classes.cross_entropy(logits, tf.maximum(labels, 0))
+        columns = tf.stack([losses, classes.correct(logits, labels), tf.ones_like(losses)])
         return tf.reduce_sum(tf.reshape(tf.where(is_real, columns, 0.0), (3, rows, -1)), 2)
 
     def _forward(
@@ -216,7 +226,3 @@ def _as_vectors(targets: tf.Tensor) -> tf.Tensor:
 
 def _mean_over_tokens(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(values, 1) if values.shape.rank > 1 else values
-
-
-def _correct(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.argmax(logits, -1, tf.int32) == labels, tf.float32)

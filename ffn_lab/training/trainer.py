@@ -51,7 +51,7 @@ class Trainer:
         places = [at for at, weight in enumerate(core.trainable_variables) if id(weight) in frozen]
         stacks = Stacks(params.of(core, base), places)
         self.state = State(core, stacks, config.train.optimizer, cluster)
-        self._step = Step(core, stacks, config, spec, frozen)
+        self._step = Step(core, stacks, config, spec, frozen, on_cpu=cluster.kind == "CPU")
         self._traced: Callable[..., tf.Tensor] | None = None
         self._score = tf.function(self._score_on_replicas, autograph=False)
         self._step_bytes: int | None = None

@@ -33,7 +33,7 @@ def test_every_gpu_is_used_and_agrees_with_the_cpu(tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon", "sgd"])
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("precision", ["bfloat16_matmul", "bfloat16", "float16"])
 def test_half_precision_learns(tmp_path, precision, optimizer):
     changes = {"train.optimizer": optimizer, "train.learning_rate": 0.02, "train.accumulate": 2}
     summary = trained(tmp_path, TINY | changes | {"train.steps": 400}, f"--precision={precision}")

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from ffn_lab import layers
-from ffn_lab.config import RuntimeConfig, settings
+from ffn_lab.config import RuntimeConfig, precedence, settings
 from ffn_lab.data.rows import Split
 from ffn_lab.errors import RunError
 from ffn_lab.training import batches, cluster
@@ -44,6 +44,16 @@ def test_a_batch_halved_over_a_cpus_threads_matches_two_replicas_and_whole_batch
     np.testing.assert_allclose(loss, take_steps(*ready(mixer, 2)[:2], 20).loss, rtol=1e-5)
     own_block = settings.replace(run.config, {"model.block": "recorder"})
     assert batches.lanes(own_block, trainer.cluster) == 1
+
+
+def test_a_text_is_halved_when_each_half_has_enough_work_and_the_model_is_narrow():
+    one = cluster.start(RuntimeConfig(device="cpu"))
+
+    def lanes(changes):
+        return batches.lanes(precedence.resolve({"model.name": "llama"} | changes), one)
+
+    assert lanes({}) == 2
+    assert lanes({"model.width": 16}) == lanes({"model.width": 512}) == 1
 
 
 def test_seven_examples_give_one_loss_on_one_two_or_eight_replicas():
@@ -102,7 +112,7 @@ def test_each_replica_and_each_step_draws_its_own_dropout_mask():
 @pytest.mark.parametrize(
     "optimizer", ["muon", *(pytest.param(o, marks=pytest.mark.slow) for o in ("adamw", "sgd"))]
 )
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("precision", ["bfloat16_matmul", "bfloat16", "float16"])
 def test_half_precision_follows_float32_on_replicas_with_accumulation(precision, optimizer):
     shared = {"train.optimizer": optimizer, "train.learning_rate": 0.02}
     expected = take_steps(*ready(shared | {"train.batch_size": 64})[:2], 20).loss
