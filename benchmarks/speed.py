@@ -29,10 +29,10 @@ _RECIPE |= {"runtime.replicas": 1}
 _MIXER = _RECIPE | {"model.name": "mixer", "model.patch": 7, "model.patch_overlap": 0}
 _MIXER |= {"model.positions": False, "model.zero_branch": False, "model.expansion": 4}
 _MIXER |= {"model.width": 64, "model.token_hidden": 64, "model.depth": 4}
-TEXT = {"model.name": "llama", "train.optimizer": "adamw", "runtime.replicas": 1}
+_TEXT = {"model.name": "llama", "train.optimizer": "adamw", "runtime.replicas": 1}
 CASES = {
-    "llama": TEXT,
-    "subwords": TEXT | {"data.tokens": "bpe:4096"},
+    "llama": _TEXT,
+    "subwords": _TEXT | {"data.tokens": "bpe:4096"},
     "reference": _MIXER,
     "large": _MIXER | {"model.width": 256, "model.token_hidden": 128},
     "residual": _RECIPE | {"model.name": "residual"},

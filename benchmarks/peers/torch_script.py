@@ -14,11 +14,9 @@ def main() -> None:
     config, device = job["config"], "cuda" if job["gpus"] else "cpu"
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config["runtime.tf32"]
     torch.manual_seed(0)
-    splits = torch_data.splits(job, device)
-    x = {name: inputs for name, (inputs, _) in splits.items()}
-    y = {name: labels.long() for name, (_, labels) in splits.items()}
+    x, y = torch_data.split(job, "train", device)
     model = torch_models.from_job(job).to(device)
-    size, count = config["train.batch_size"], len(y["train"])
+    size, count = config["train.batch_size"], len(y)
     steps = math.ceil(job["epochs"] * count / size)
     warmup = round(config["train.warmup"] * steps)
     groups = [
@@ -32,8 +30,8 @@ def main() -> None:
     order = torch.cat([torch.randperm(count) for _ in range(math.ceil(job["epochs"]) + 1)])
     for rows in order[: steps * size].view(steps, size):
         loss = torch.nn.functional.cross_entropy(
-            model(x["train"][rows]),
-            y["train"][rows],
+            model(x[rows]),
+            y[rows],
             label_smoothing=config["train.label_smoothing"],
         )
         optimizer.zero_grad()
@@ -43,9 +41,10 @@ def main() -> None:
         schedule.step()
 
     def score(split: str) -> dict[str, float]:
+        inputs, labels = torch_data.split(job, split, device)
         with torch.no_grad():
-            guesses = torch.cat([model(batch).argmax(1) for batch in x[split].split(size)])
-        return {"accuracy": float((guesses == y[split]).double().mean())}
+            guesses = torch.cat([model(batch).argmax(1) for batch in inputs.split(size)])
+        return {"accuracy": float((guesses == labels).double().mean())}
 
     params = sum(weight.numel() for weight in model.parameters())
     print(json.dumps({"params": params, "validation": score("validation"), "test": score("test")}))

@@ -28,7 +28,8 @@ def main() -> None:
     with np.load(job["data"]) as data:
         x, y = data["x_train"], data["y_train"]
     if not config.model.window:
-        x = ((x - x.mean()) / x.std()).astype("float32")
+        x = x.astype("float32")
+        x = (x - x.mean()) / x.std()
     tf.config.experimental.enable_tensor_float_32_execution(config.runtime.tf32)
     with strategy_for(config.runtime.replicas or 1, "GPU" if job["gpus"] else "CPU").scope():
         model = builder.build_core(config.model, DataSpec.model_validate(job["spec"]))

@@ -16,7 +16,7 @@ def train(rank: int, job: dict[str, Any], meeting: str) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config["runtime.tf32"]
     replicas, size = config["runtime.replicas"] or 1, config["train.batch_size"]
     device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
-    x, y = torch_data.splits(job, device)["train"]
+    x, y = torch_data.split(job, "train", device)
     model: Any = torch_models.from_job(job).to(device)
     finish = torch.cuda.synchronize if on_gpu else lambda: None
     rounds = Rounds(sum(weight.numel() for weight in model.parameters()), finish)
@@ -36,7 +36,7 @@ def train(rank: int, job: dict[str, Any], meeting: str) -> None:
         for rows in torch.randperm(len(x), device=device)[: len(x) // size * size].view(-1, size):
             own = rows[rank::replicas]
             with torch.autocast(device.type, torch.bfloat16, job["precision"] == "bfloat16"):
-                loss = step(x[own], y[own].long())
+                loss = step(x[own], y[own])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
