@@ -66,7 +66,7 @@ class Trainer:
         return StepLog(*self._traced(batch, rates, np.float32(decay), np.float32(signal)).numpy().T)
 
     def step_memory_mb(self, batch: Batch) -> float | None:
-        """What XLA reserves for one micro-batch's forward and backward pass. It compiles again.
+        """What XLA reserves for one batch's forward and backward pass. It compiles again.
 
         The allocator's own peak will not do, since it hands out blocks up to twice too large.
         """
@@ -77,7 +77,7 @@ class Trainer:
                 values.weights, values.buffers, values.counters, part, []
             )
             program = hlo_pb2.HloProto.FromString(compiled("optimized_hlo_proto_serialized"))
-            self._step_bytes = sum(
+            self._step_bytes = self._lanes * sum(
                 own.size
                 for own in program.buffer_assignment.buffer_allocations
                 if not (own.is_entry_computation_parameter or own.is_constant)

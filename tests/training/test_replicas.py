@@ -56,6 +56,14 @@ def test_a_text_is_halved_when_each_half_has_enough_work_and_the_model_is_narrow
     assert lanes({"model.width": 16}) == lanes({"model.width": 512}) == 1
 
 
+def test_a_steps_memory_counts_both_halves_of_a_batch():
+    def memory(size):
+        trainer, run, _ = ready({"model.name": "mixer", "train.batch_size": size})
+        return trainer.step_memory_mb(feed(trainer, run, range(1))[0])
+
+    assert memory(130) == pytest.approx(2 * memory(65), rel=0.05)  # Only 130 is halved.
+
+
 def test_seven_examples_give_one_loss_on_one_two_or_eight_replicas():
     changes = {"train.batch_size": 7, "train.optimizer": "sgd", "data.mixup": 1}
     one, *others = (take_steps(*ready(changes, n)[:2], 5).loss for n in (1, 2, 8))
