@@ -1,4 +1,4 @@
-"""Rewrites the matrix products of a traced function: their precision, and their form on a CPU.
+"""Rewrites the products in a traced function: their precision, and their form on a CPU.
 
 It works on the graph, not in the layers, so that it reaches the gradients and a user's block too.
 """
@@ -29,17 +29,35 @@ def rewritten(
     @functools.wraps(function)
     def traced(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         result = function(*args, **kwargs)
-        for product in tf.compat.v1.get_default_graph().get_operations():
-            if product.type not in _OPTIONS or product.outputs[0].dtype != tf.float32:
+        for operation in tf.compat.v1.get_default_graph().get_operations():
+            if on_cpu and _sums_products(operation):
+                operation._update_input(0, _apart(operation.inputs[0]))
+            if operation.type not in _OPTIONS or operation.outputs[0].dtype != tf.float32:
                 continue
+            product, readers = operation.outputs[0], operation.outputs[0].consumers()
             # Rounded scores would make ties among a router's experts.
-            if in_bfloat16 and "router" not in product.name:
-                _replace(product.outputs[0], _in_bfloat16(product))
-            elif on_cpu and _is_weight_gradient(product):
-                _replace(product.outputs[0], _summed_over_rows(*product.inputs))
+            if in_bfloat16 and "router" not in operation.name:
+                _replace(product, _in_bfloat16(operation), readers)
+            elif on_cpu and _is_weight_gradient(operation):
+                _replace(product, _summed_over_rows(*operation.inputs), readers)
+            elif on_cpu and operation.type == "MatMul":
+                _replace(product, _apart(product), readers)
         return result
 
     return traced
+
+
+def _apart(value: tf.Tensor) -> tf.Tensor:
+    """The same value, which XLA may not fuse with what reads it.
+
+    On a CPU, XLA gives a sum and all that feeds it to one kernel. That kernel is slow on a norm's
+    products, and computes a matmul again for each sum that depends on it.
+    """
+    return xla.optimization_barrier(value)[0]
+
+
+def _sums_products(operation: tf.Operation) -> bool:
+    return operation.type in ("Sum", "Mean") and operation.inputs[0].op.type in ("Mul", "Square")
 
 
 def _in_bfloat16(product: tf.Operation) -> tf.Tensor:
@@ -60,17 +78,17 @@ def _is_weight_gradient(product: tf.Operation) -> bool:
 
 def _summed_over_rows(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     """leftᵀ·right. XLA's fastest CPU kernel takes no transposed left factor, and the kernel that
-    does is best with the narrower factor there. The barriers keep XLA from undoing this.
+    does is best with the narrower factor there. XLA would undo transposes that are not apart.
     """
     if left.shape[1] > right.shape[1]:
-        return tf.transpose(xla.optimization_barrier(_summed_over_rows(right, left))[0])
+        return tf.transpose(_apart(_summed_over_rows(right, left)))
     if right.shape[1] >= _WIDE:
-        return xla.optimization_barrier(tf.transpose(left))[0] @ right
+        return _apart(tf.transpose(left)) @ right
     return tf.matmul(left, right, transpose_a=True)
 
 
-def _replace(old: tf.Tensor, new: tf.Tensor) -> None:
-    for reader in old.consumers():
+def _replace(old: tf.Tensor, new: tf.Tensor, readers: list[tf.Operation]) -> None:
+    for reader in readers:
         for place, tensor in enumerate(reader.inputs):
             if tensor is old:
                 reader._update_input(place, new)

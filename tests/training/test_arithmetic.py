@@ -58,6 +58,18 @@ def test_each_form_of_a_weights_gradient_is_the_same_product(shape):
     )
 
 
+def test_keeping_products_apart_from_sums_changes_no_value():
+    def squares(x, kernel):
+        y = x @ kernel
+        return tf.reduce_mean(tf.square(y), -1) + tf.reduce_sum(y * y, -1)
+
+    x, kernel = drawn((9, 4), (4, 6))
+    compiled = rewritten(squares)
+    np.testing.assert_allclose(compiled(x, kernel), 7 / 6 * ((x @ kernel) ** 2).sum(-1), 1e-5)
+    kinds = [op.type for op in compiled.get_concrete_function(x, kernel).graph.get_operations()]
+    assert kinds.count("XlaOptimizationBarrier") == 3
+
+
 @pytest.mark.parametrize(
     ("product", "batch"),
     [
