@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from ffn_lab import __version__
 from ffn_lab.errors import InputError, InterruptError, LabError, suggestion
+from ffn_lab.system import startup
 
 COMMANDS = {
     "train": "train one model (the default)",
@@ -35,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else argv
     if argv is None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
+        startup.claim_process()
     if argv is None and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal may lack a user's letters.
     try:

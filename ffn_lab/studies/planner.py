@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable
 
-import psutil
-
 from ffn_lab.config import Config, RuntimeConfig, settings
 from ffn_lab.config.model import TREES
 from ffn_lab.data import overview
@@ -20,18 +18,13 @@ from ffn_lab.training import devices, estimate
 from ffn_lab.workflows import block_checks, train
 from ffn_lab.workflows.session import Session
 
-MAX_DEFAULT_JOBS = 8
 _HARMLESS_PASSES = 4  # Muennighoff et al. 2023.
 
 
 def machine(runtime: RuntimeConfig, jobs: int | None) -> Machine:
     gpus, cores = len(devices.usable_gpus(runtime)), startup.usable_cores()
-    if gpus:
-        default = gpus // (runtime.replicas or 1)
-    else:
-        by_memory = psutil.virtual_memory().total // startup.BYTES_A_JOB
-        default = min(cores // (runtime.threads or 1), by_memory, MAX_DEFAULT_JOBS)
-    jobs = jobs or max(1, default)
+    on_gpus = max(1, gpus // (runtime.replicas or 1))
+    jobs = jobs or (on_gpus if gpus else startup.cpu_jobs(runtime.threads))
     return Machine(
         jobs=jobs,
         gpus=gpus,

@@ -1,12 +1,13 @@
 """Reads the environment, and loads TensorFlow with the settings that must precede it."""
 
+import contextlib
 import gc
 import importlib
 import json
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,23 @@ from ffn_lab.errors import InputError
 from ffn_lab.system import plugins
 
 BYTES_A_JOB = 3 * 2**30  # The memory to allow for a process that trains a small model.
+_MAX_DEFAULT_JOBS = 8
+# TensorFlow Lite and Keras's audio loader import these if they can, which takes a second.
+_UNUSED = ("jax", "scipy.signal")
+_XLA_FLAGS = (
+    # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
+    "--xla_cpu_prefer_vector_width=512",
+    # These passes take a quarter of the time to compile on a CPU, and make no step faster.
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters,"
+    "xla_cpu_disable_loop_unrolling,xla_cpu_disable_slp_vectorizer",
+)
+_is_own_process = False
+
+
+def claim_process() -> None:
+    """Say that this process runs the lab alone, so that loading TensorFlow may take short cuts."""
+    global _is_own_process
+    _is_own_process = True
 
 
 def flag_in_environment(name: str) -> bool:
@@ -29,6 +47,12 @@ def cache_folder() -> Path:
 def usable_cores() -> int:
     """Those that this process may run on, which a batch system limits."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_jobs(threads: int | None) -> int:
+    """How many trials this machine's cores and memory suit side by side."""
+    by_memory = psutil.virtual_memory().total // BYTES_A_JOB
+    return max(1, min(usable_cores() // (threads or 1), by_memory, _MAX_DEFAULT_JOBS))
 
 
 def place_in_job() -> tuple[int, list[tuple[str, int]]]:
@@ -61,8 +85,7 @@ def load_tensorflow(plugin_files: Sequence[str | Path] = ()) -> None:
     os.environ.setdefault("TF_CPU_BFC_MEM_LIMIT_IN_MB", str(limit))
     # Otherwise the first operation takes all the memory of every GPU.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    # XLA leaves half of an AVX-512 register unused unless asked. Other processors ignore this.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_prefer_vector_width=512")
+    os.environ.setdefault("XLA_FLAGS", " ".join(_XLA_FLAGS))
     os.environ["KERAS_BACKEND"] = "tensorflow"
     if "tensorflow" in sys.modules or flag_in_environment("FFN_LAB_VERBOSE"):
         importlib.import_module("tensorflow")
@@ -81,15 +104,28 @@ def _import_quietly() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # The C++ libraries write to the descriptor while they load, before they read any log level.
     saved = os.dup(2)
-    is_collecting = gc.isenabled()
-    gc.disable()  # The import makes millions of objects and no garbage.
-    with tempfile.TemporaryFile() as sink:
+    with tempfile.TemporaryFile() as sink, _short_cuts():
         os.dup2(sink.fileno(), 2)
         try:
             importlib.import_module("tensorflow").get_logger().setLevel("CRITICAL")
         finally:
             os.dup2(saved, 2)
             os.close(saved)
-            if is_collecting:
-                gc.enable()
     importlib.import_module("absl.logging").set_verbosity("error")
+
+
+@contextlib.contextmanager
+def _short_cuts() -> Iterator[None]:
+    hidden = [name for name in _UNUSED if _is_own_process and name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    is_collecting = gc.isenabled()
+    gc.disable()  # The import makes millions of objects and no garbage.
+    try:
+        yield
+    finally:
+        if _is_own_process:
+            gc.freeze()  # Otherwise each full collection walks them all, and so does the exit.
+        if is_collecting:
+            gc.enable()
+        for name in hidden:
+            del sys.modules[name]

@@ -72,6 +72,7 @@ class Loop:
     monitor: Monitor | None  # The chief's, when probes are on.
     position: Position = field(default_factory=Position)
     best_weights: list[np.ndarray] = field(default_factory=list)
+    best_rows: np.ndarray | None = None  # What they scored, if this process scored them.
     kept: dict[int, list[np.ndarray]] = field(default_factory=dict)
     on_progress: Callable[[int], None] | None = None
 
@@ -200,7 +201,7 @@ class Loop:
             self._logs.metrics(MetricsLine(step=position.step, split="validation", **dict(scores)))
         if position.best is None or scores.merit(self._metric) > position.best.merit(self._metric):
             position.best, position.best_step = scores, position.step
-            self.best_weights = self.trainer.state.weights()
+            self.best_weights, self.best_rows = self.trainer.state.weights(), rows
         if self.selection:
             position.merits = self.selection.noted(position.merits, position.step, rows)
             self.kept[position.step] = self.trainer.state.weights()

@@ -1,6 +1,7 @@
 """Runs the compiled step on every replica, several steps a call."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import keras
@@ -9,6 +10,7 @@ import tensorflow as tf
 from tensorflow.compiler.xla.service import hlo_pb2
 
 from ffn_lab.config import Config
+from ffn_lab.data import splits
 from ffn_lab.data.rows import Split
 from ffn_lab.models import builder, freezing, params
 from ffn_lab.records.run import Scores
@@ -55,6 +57,16 @@ class Trainer:
         self._traced: Callable[..., tf.Tensor] | None = None
         self._score = tf.function(self._score_on_replicas, autograph=False)
         self._step_bytes: int | None = None
+
+    def warm_up(self, batch: Batch, rates: np.ndarray, held_out: Split) -> None:
+        """Take a step and score a batch, which compiles both. One compiles as the other traces."""
+        layout = batches.Layout(self._batch_size, self.cluster)
+        first = next(batches.evaluation_batches(splits.sample(held_out, 1), layout))
+        score = self._score.get_concrete_function(*first[:2])
+        with ThreadPoolExecutor(1, "compile") as thread:
+            scored = thread.submit(score, *map(tf.constant, first[:2]))
+            self.train(batch, rates, decay=0.0)
+            scored.result()
 
     def train(self, batch: Batch, rates: np.ndarray, decay: float, signal: int = 0) -> StepLog:
         """Take one step for each rate."""

@@ -28,7 +28,7 @@ from ffn_lab.training import batches, checkpoints, estimate, scores, signals, st
 from ffn_lab.training.loop import Loop
 from ffn_lab.training.monitor import Monitor
 from ffn_lab.workflows import checks, init_from
-from ffn_lab.workflows.session import Session
+from ffn_lab.workflows.session import Session, compiled_as
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,13 @@ class Network:
         if origin := init_from.origin_of(config, session.offline):
             data = replace(data, spec=init_from.input_statistics(origin, config, data.spec))
             init_from.check_head_is_trained(origin, config, data.spec)
-        measured = cost.measure(config.model, data.spec)
-        checks.check_memory(config, measured, session.cluster)
-        checks.check_causal(config, data)
-        return cls(session, config, data, measured)
+        key = compiled_as(config, data, session.cluster)
+        if key not in session.checked:
+            measured = cost.measure(config.model, data.spec)
+            checks.check_memory(config, measured, session.cluster)
+            checks.check_causal(config, data)
+            session.checked[key] = measured
+        return cls(session, config, data, session.checked[key])
 
     def size(self) -> Size:
         return self.cost.size()
@@ -198,7 +201,7 @@ def _choose(loop: Loop) -> np.ndarray:
     trainer, validation = loop.trainer, loop.data.validation
     if loop.selection is None:
         trainer.state.set_weights(loop.best_weights)
-        return trainer.score_rows(validation)
+        return trainer.score_rows(validation) if loop.best_rows is None else loop.best_rows
     best, of_even, of_odd = loop.selection.choices(loop.position.merits)
     loop.position.best_step, loop.best_weights = best, loop.kept[best]
     steps, rows = np.where(loop.selection.is_odd, of_even, of_odd), np.zeros((3, len(validation)))

@@ -9,7 +9,7 @@ from ffn_lab.errors import InputError
 from ffn_lab.models import builder
 from ffn_lab.records.spec import dimensions
 
-EVALUATIONS = 10
+EVALUATIONS, FEWER_EVALUATIONS = 10, 4
 
 
 def with_data(config: Config, data: Dataset, dataset_name: str) -> Config:
@@ -19,11 +19,14 @@ def with_data(config: Config, data: Dataset, dataset_name: str) -> Config:
         raise InputError(f"This data has no {train.select_by}. Use {data.spec.metric} or loss.")
     by_epochs = math.ceil(train.epochs * data.epoch / train.examples_per_step)
     steps = train.steps or max(by_epochs, train.min_steps)
+    # Scoring an example takes a third as long as training on it.
+    is_costly = EVALUATIONS * len(data.validation) > steps * train.examples_per_step / 2
+    evaluations = FEWER_EVALUATIONS if is_costly and train.evaluation == "full" else EVALUATIONS
     filled: settings.Settings = {
         "data.dataset": dataset_name,
         "train.steps": steps,
         "train.log_every": train.log_every or max(1, min(50, steps // 20)),
-        "train.evaluate_every": train.evaluate_every or math.ceil(steps / EVALUATIONS),
+        "train.evaluate_every": train.evaluate_every or math.ceil(steps / evaluations),
         "train.precision": "float32" if train.precision == "auto" else train.precision,
     }
     if config.data.data_dir:

@@ -5,6 +5,7 @@ from ffn_lab.data import sources
 from ffn_lab.data.rows import Dataset, Readers
 from ffn_lab.errors import InputError, LabError, first_line
 from ffn_lab.models import builder
+from ffn_lab.models.cost import Cost
 from ffn_lab.records.folders import RunFolder
 from ffn_lab.system import plugins
 from ffn_lab.training import batches
@@ -36,6 +37,7 @@ class Session:
     def __init__(self, cluster: Cluster, offline: bool = False) -> None:
         self.cluster = cluster
         self.offline = offline
+        self.checked: dict[str, Cost] = {}  # Models that passed their checks, by `compiled_as`.
         self._data: tuple[object, Dataset, str] | None = None
         self._trainers: dict[str, Trainer] = {}
 
@@ -92,7 +94,7 @@ def compile_trainer(config: Config, data: Dataset, cluster: Cluster) -> Trainer:
     feed = batches.training_batches(data.train, config, cluster, [range(1)])
     try:
         with cluster.explaining_failures():
-            trainer.train(*next(feed), decay=0.0)
+            trainer.warm_up(*next(feed), data.validation)
     except Exception as error:
         if not config.model.plugin_parts or isinstance(error, LabError):
             raise

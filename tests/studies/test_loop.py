@@ -3,15 +3,17 @@
 import contextlib
 import os
 import signal
+import time
 from collections import Counter
 
 import pytest
 
 from ffn_lab.errors import InputError, InterruptError, RunError
-from ffn_lab.records.study import Machine
+from ffn_lab.records.study import Machine, Proposal
 from ffn_lab.studies import observed, results, resuming
 from ffn_lab.studies.executors import local, worker
 from ffn_lab.studies.standing import next_trials
+from ffn_lab.system import startup
 from ffn_lab.system.resuming import advised
 from tests import made_up
 from tests.made_up import FakeExecutor
@@ -62,6 +64,25 @@ def test_each_job_gets_its_own_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     assert [local.gpus_for(job, 4, 2) for job in range(3)] == ["4,5", "6,7", "4,5"]
     assert local.gpus_for(0, 0, 1) is None
+
+
+def test_a_second_worker_loads_while_the_first_one_plans(tmp_path, monkeypatch):
+    plan, loaded = made_up.plan(ARMS), tmp_path / "loaded"
+
+    def propose(*_):
+        for _ in range(600):
+            if loaded.exists():
+                machine = Machine(jobs=2, threads=1, gpus=0, builds=[])
+                return Proposal(plan=plan, machine=machine, device="CPU", overview=[])
+            time.sleep(0.1)
+        raise RunError("No other worker has started.")
+
+    monkeypatch.setattr(worker, "propose", propose)
+    monkeypatch.setattr(worker, "registered", lambda _: loaded.touch())
+    monkeypatch.setattr(startup, "cpu_jobs", lambda _: 3)
+    with contextlib.closing(local.LocalExecutor(worker.Launch((), True))) as executor:
+        executor.propose(plan, [], 2)
+        assert executor.jobs == 2
 
 
 def test_an_arm_stays_with_its_process_and_a_dead_one_is_replaced(tmp_path, monkeypatch):

@@ -137,6 +137,28 @@ assert int(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"]) >= 2**20
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=bare, check=True)
 
 
+@pytest.mark.parametrize("is_claimed", [True, False])
+def test_only_the_labs_own_process_hides_imports_and_only_while_tensorflow_loads(
+    tmp_path, is_claimed
+):
+    (tmp_path / "jax.py").touch()
+    (tmp_path / "keras.py").write_text("class backend: backend = lambda: 'tensorflow'")
+    (tmp_path / "tensorflow.py").write_text(
+        "from logging import getLogger as get_logger\n"
+        "try: import jax\nexcept ImportError: jax = None"
+    )
+    script = f"""
+import gc
+from ffn_lab.system import startup
+if {is_claimed}: startup.claim_process()
+startup.load_tensorflow()
+import jax, tensorflow
+assert (tensorflow.jax is None) == (gc.get_freeze_count() > 0) == {is_claimed} and gc.isenabled()
+"""
+    path = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=path, check=True)
+
+
 @pytest.mark.parametrize("has_driver", [True, False])
 def test_make_run_installs_cuda_only_where_there_is_a_driver(tmp_path, has_driver):
     for name in ("Makefile", "requirements.txt"):

@@ -8,7 +8,9 @@ import pytest
 from scipy.special import log_softmax
 
 from ffn_lab import api, cli
+from ffn_lab.config import precedence
 from ffn_lab.errors import InputError
+from ffn_lab.workflows import resolve
 from tests.support import (
     TINY,
     as_flags,
@@ -26,6 +28,14 @@ def test_the_summary_reports_the_best_validation_step(finished_run):
     curve = {m["step"]: m["accuracy"] for m in metrics(finished_run) if m["split"] == "validation"}
     assert summary["validation"]["accuracy"] == curve[summary["best_step"]] == max(curve.values())
     assert summary["test"]["accuracy"] > 0.85 and summary["test"]["examples"] == 360
+
+
+@pytest.mark.parametrize(
+    ("steps", "evaluation", "every"), [(40, "full", 10), (400, "full", 40), (40, "sample", 4)]
+)
+def test_a_short_run_scores_its_whole_validation_split_less_often(digits, steps, evaluation, every):
+    config = precedence.resolve(TINY | {"train.steps": steps, "train.evaluation": evaluation})
+    assert resolve.with_data(config, digits, "digits").train.evaluate_every == every
 
 
 def test_the_saved_model_takes_raw_pixels_and_gives_the_reported_score(finished_run, digits):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
 
 from ffn_lab.data import rounding
 from ffn_lab.data.tables.values import Values
@@ -118,11 +117,11 @@ def _is_an_id(values: Values) -> bool:
 def _foretells(values: np.ndarray, labels: np.ndarray) -> float:
     """How alike the targets of neighbours are, in the column's order: 0 by chance, 1 at most."""
     labels = labels[np.argsort(values, kind="stable")]
-    distinct, counts = np.unique(labels, return_counts=True)
+    distinct, places, counts = np.unique(labels, return_inverse=True, return_counts=True)
     if len(distinct) < 2:
         return 0.0
     if labels.dtype.kind == "f":
-        ranks = rankdata(labels)
+        ranks = (counts.cumsum() - counts / 2)[places]  # Equal targets share their mean rank.
         return float(1 - np.mean(np.diff(ranks) ** 2) / (2 * ranks.var()))
     by_chance = len(labels) - (counts**2).sum() / len(labels)
     # Even a perfect column changes class once between each two of its values' runs.

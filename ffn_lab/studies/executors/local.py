@@ -10,6 +10,7 @@ from ffn_lab.studies.definition import Study
 from ffn_lab.studies.executors import Waiting, scheduling, worker
 from ffn_lab.studies.executors.process import Process
 from ffn_lab.studies.executors.worker import Launch
+from ffn_lab.system import startup
 from ffn_lab.system.plugins import Part
 
 
@@ -28,9 +29,13 @@ class LocalExecutor:
         return self._workers[0].call(worker.registered, self._launch).result()
 
     def propose(self, study: Study, command: list[str], jobs: int | None) -> Proposal:
-        proposal = (
-            self._workers[0].call(worker.propose, self._launch, study, command, jobs).result()
-        )
+        planned = self._workers[0].call(worker.propose, self._launch, study, command, jobs)
+        if not self._is_spread:  # The others load TensorFlow meanwhile.
+            suited = startup.cpu_jobs(study.arms[0].config.runtime.threads)
+            for _ in range(len(self._workers), min(jobs or suited, suited)):
+                self._workers.append(Process())
+                self._workers[-1].call(worker.registered, self._launch)
+        proposal = planned.result()
         self._spread(proposal.machine, proposal.plan.arms[0].config.runtime)
         return proposal
 
@@ -55,9 +60,10 @@ class LocalExecutor:
         if self._is_spread:  # A worker that has its own GPU would report only that one.
             return
         self._is_spread = True
-        # The first worker has seen all of the GPUs. On a CPU it can stay.
-        while machine.gpus and self._workers:
-            self._workers.pop().end()
+        # The first workers can see all of the GPUs. On a CPU they can stay.
+        if machine.gpus:
+            self.close()
+            self._workers.clear()
         for job in range(len(self._workers), machine.jobs):
             gpus = gpus_for(job, machine.gpus, runtime.replicas or 1)
             self._workers.append(Process({"CUDA_VISIBLE_DEVICES": gpus} if gpus else None))

@@ -50,6 +50,7 @@ class Fitness:
 
 def begin(study: int) -> None:
     """The first thing that a new process does. `study` is the id of the one that started it."""
+    startup.claim_process()
     os.setsid()  # Ctrl-C reaches the study alone, which then stops its workers.
     os.dup2(2, 1)  # Whatever a plug-in prints must stay out of --json's output.
     threading.Thread(target=_end_with, args=(study,), daemon=True).start()
