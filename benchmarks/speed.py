@@ -59,14 +59,19 @@ def shared_jobs(cases: dict[str, Job], folder: str) -> dict[str, Job]:
     return {name: job | {"settings": cases[name], "folder": folder} for name, job in jobs.items()}
 
 
-def plans(case: str, job: Job) -> Iterator[Plan]:
+def precisions_for(job: Job) -> dict[str, str]:
+    """Those that this machine has instructions for, by what they add to a peer's name."""
     info = Path("/proc/cpuinfo")
     has_bfloat16 = job["gpus"] or (info.exists() and "bf16" in info.read_text())
-    precisions = {"": "float32"} | ({", bfloat16": "bfloat16"} if has_bfloat16 else {})
+    return {"": "float32"} | ({", bfloat16": "bfloat16"} if has_bfloat16 else {})
+
+
+def plans(case: str, job: Job) -> Iterator[Plan]:
+    precisions = precisions_for(job)
     # PyTorch's compiler starts with an empty cache.
     caches = {"TORCHINDUCTOR_CACHE_DIR": f"{job['folder']}/inductor"}
     yield LAB, "with_lab.py", {"precision": "float32"}, {}
-    for precision in ("bfloat16_matmul", "bfloat16") if has_bfloat16 else ():
+    for precision in ("bfloat16_matmul", "bfloat16") if len(precisions) > 1 else ():
         yield f"{LAB}, {precision}", "with_lab.py", {"precision": precision}, {}
     yield "Keras fit", "with_fit.py", {"xla": False}, {}
     yield "Keras fit, XLA", "with_fit.py", {"xla": True}, {}

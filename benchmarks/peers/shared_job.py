@@ -30,6 +30,7 @@ def main() -> None:
         np.savez(path, **arrays)
         jobs[name] = run.size().as_json() | {
             "data": path,
+            "epoch": run.data.epoch,
             "spec": run.data.spec.model_dump(mode="json"),
             "config": settings.as_settings(run.config),
             "gpus": session.cluster.replicas if session.cluster.kind == "GPU" else 0,

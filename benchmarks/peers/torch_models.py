@@ -69,11 +69,12 @@ class LlamaBlock(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         width, self.heads = config["model.width"], config["model.heads"]
-        hidden = round(config["model.expansion"] * width * 2 / 3)
+        self.is_gated = config["model.block"] == "swiglu"
+        hidden = round(config["model.expansion"] * width * (2 / 3 if self.is_gated else 1))
         self.norms = nn.ModuleList(nn.RMSNorm(width, 1e-6) for _ in range(2))
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
-        self.up = nn.Linear(width, 2 * hidden, bias=False)
+        self.up = nn.Linear(width, (1 + self.is_gated) * hidden, bias=False)
         self.down = nn.Linear(hidden, width, bias=False)
 
     def forward(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
@@ -85,7 +86,10 @@ class LlamaBlock(nn.Module):
         queries, keys, values = heads.permute(2, 0, 3, 1, 4)
         y = F.scaled_dot_product_attention(rotated(queries), rotated(keys), values, is_causal=True)
         x = x + self.out(y.transpose(1, 2).flatten(2))
-        gate, up = self.up(self.norms[1](x)).chunk(2, -1)
+        up = self.up(self.norms[1](x))
+        if not self.is_gated:
+            return x + self.down(F.gelu(up))
+        gate, up = up.chunk(2, -1)
         return x + self.down(F.silu(gate) * up)
 
 
