@@ -51,6 +51,7 @@ OPTIONS = {
     "offline": Option("", "Never use the network. FFN_LAB_OFFLINE=1 does the same."),
     "profile": Option("", "Trace a few steps for TensorBoard's Profile tab."),
     "split": Option("train|validation|test", "The split on which the arms are compared."),
+    "format": Option("NAME", "The kind of file to write."),
     "output": Option("PATH", "A new CSV file to write the result to."),
     "models": Option("A,B,...", "Presets that take the place of the study's arms."),
     "seeds": Option(
