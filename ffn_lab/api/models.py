@@ -10,13 +10,14 @@ from ffn_lab.api.loading import load_model
 from ffn_lab.api.options import DATA, TRAINING
 from ffn_lab.backend import startup
 from ffn_lab.config import given, surgery
+from ffn_lab.config.fields import word
 from ffn_lab.config.given import Changes, PathLike, Plugins
 from ffn_lab.data.tables import limits
-from ffn_lab.errors import InputError
-from ffn_lab.pretrained import architectures
+from ffn_lab.errors import InputError, either
+from ffn_lab.pretrained import architectures, families
 from ffn_lab.report import tables
 from ffn_lab.store import files
-from ffn_lab.store.answers import Description, Evaluation, Export, Predictions
+from ffn_lab.store.answers import Description, Evaluation, Export, Predictions, TransformersExport
 from ffn_lab.store.folders import Folder, RunFolder, StudyFolder
 from ffn_lab.store.given import gather
 from ffn_lab.store.inspection import Inspection
@@ -25,6 +26,8 @@ from ffn_lab.system import environment, resuming
 from ffn_lab.system.console import say
 from ffn_lab.system.plugins import fingerprints
 from ffn_lab.tools.opening import check_is_network, open_model
+
+_FORMATS = ("savedmodel", "hf")
 
 
 @Command(
@@ -268,19 +271,40 @@ def edit(
 @Command(
     name="export",
     arguments=["run"],
-    help={"output": "A new folder. The default is export, inside the run's folder."},
+    help={
+        "format": "savedmodel takes raw inputs, and needs only TensorFlow. hf is a language model "
+        "with its tokenizer, for transformers.",
+        "output": "A new folder. The default is inside the run's folder: export for a SavedModel, "
+        "and otherwise export_FORMAT.",
+    },
     examples="""
     export runs/NAME
     export runs/NAME --output=served/1
+    export runs/NAME --format=hf --output=my_model
     """,
 )
-def export(run: PathLike, *, output: PathLike | None = None, plugins: Plugins = ()) -> Export:
-    """Write a TensorFlow SavedModel that takes raw inputs and runs without the lab."""
+def export(
+    run: PathLike,
+    *,
+    format: str = "savedmodel",
+    output: PathLike | None = None,
+    plugins: Plugins = (),
+) -> Export | TransformersExport:
+    """Write a model that runs without the lab, in TensorFlow or in transformers."""
+    if (kind := word(format)) not in _FORMATS:
+        raise InputError(f"--format={format} is unknown. Choose from {either(_FORMATS)}.")
     origin, config = open_model(run, None, plugins)
+    if kind == "hf":
+        families.equal_of(config.model)  # It refuses a model that has none.
     if output is None and not isinstance(origin, RunFolder):
         raise InputError(f"{run} is not a run folder to write into. Add --output=DIR.")
-    path = files.new_path(Path(run, "export") if output is None else output)
+    usual = "export" if kind == "savedmodel" else f"export_{kind}"
+    path = files.new_path(Path(run, usual) if output is None else output)
     startup.load_tensorflow(plugins)
+    if kind == "hf":
+        from ffn_lab.tools.export_hf import export_hf
+
+        return export_hf(origin, config, path)
     from ffn_lab.tools.export import export
 
     return export(origin, config, path)

@@ -8,7 +8,14 @@ from typing import Any
 
 from ffn_lab.api.catalogue import Catalogue
 from ffn_lab.report import tables
-from ffn_lab.store.answers import Continued, Evaluation, Export, Listing, Predictions
+from ffn_lab.store.answers import (
+    Continued,
+    Evaluation,
+    Export,
+    Listing,
+    Predictions,
+    TransformersExport,
+)
 from ffn_lab.store.inspection import Inspection
 from ffn_lab.store.run import Scores, Summary
 from ffn_lab.system import environment
@@ -90,7 +97,11 @@ def _edit(summary: Summary, _: Options) -> None:
     print(f"Folder: {summary.workdir}")
 
 
-def _export(result: Export, _: Options) -> None:
+def _export(result: Export | TransformersExport, _: Options) -> None:
+    if isinstance(result, TransformersExport):
+        print(f"{result.architecture}, with a context of {result.context:,}: {result.output}")
+        print(f"In Python: model = AutoModelForCausalLM.from_pretrained({result.output!r})")
+        return
     print(f"SavedModel: {result.output}; its inputs and classes are in interface.json there.")
     print(f"In Python: model = tf.saved_model.load({result.output!r}); model.predict(inputs)")
     if wide := [column.name for column in result.inputs if column.dtype == "float64"]:

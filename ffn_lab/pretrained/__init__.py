@@ -1,1 +1,1 @@
-"""Other people's checkpoints into our models. See docs/inspecting.md."""
+"""Checkpoints of others into our models, and ours out to transformers. See docs/inspecting.md."""

@@ -35,8 +35,22 @@ ACTIVATIONS = {
     "relu2": "relu2",
     "silu": "silu",
     "swish": "silu",
+    "sigmoid": "sigmoid",
+    "tanh": "tanh",
+    "linear": "none",
 }
-Activation = Literal["gelu_new", "gelu_pytorch_tanh", "gelu", "relu", "relu2", "silu", "swish"]
+Activation = Literal[
+    "gelu_new",
+    "gelu_pytorch_tanh",
+    "gelu",
+    "relu",
+    "relu2",
+    "silu",
+    "swish",
+    "sigmoid",
+    "tanh",
+    "linear",
+]
 Depth = Annotated[int, Field(ge=1, le=MAX_DEPTH)]
 Vocabulary = Annotated[int, Field(ge=2, le=2**21)]
 # Where each Llama-style family's defaults differ from Llama's.

@@ -53,6 +53,10 @@ class Repository:
             )
         return _json(path)
 
+    def optional_json(self, name: str) -> dict[str, object]:
+        path = self.file(name, is_optional=True)
+        return _json(path) if path else {}
+
     def tensors(self) -> Tensors:
         if self.file(_ADAPTER, is_optional=True):
             raise InputError(

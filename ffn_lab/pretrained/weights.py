@@ -5,6 +5,7 @@ import numpy as np
 
 from ffn_lab.errors import InputError
 from ffn_lab.layers import GatedFeedForward, MixerBlock
+from ffn_lab.layers.attention import SelfAttention
 from ffn_lab.layers.tokens import TiedHead
 from ffn_lab.pretrained import hub_configs
 from ffn_lab.pretrained.hub_configs import ACTIVATIONS, FeedForwards, Gpt2, parsed
@@ -48,6 +49,14 @@ def llama_feedforward(checkpoint: Repository) -> list[GatedFeedForward]:
     return layers
 
 
+def attention_maps(layer: keras.Layer) -> tuple[keras.Layer, ...]:
+    """Those of the queries, the keys, the values and the output."""
+    if isinstance(layer, SelfAttention):
+        inner = layer.attention
+        return inner.query_dense, inner.key_dense, inner.value_dense, inner.output_dense
+    return layer.query, layer.key, layer.value, layer.down
+
+
 def _llama(core: keras.Model, tensors: Tensors) -> None:
     tensors.remove_prefix("model.")
     core.get_layer("stem").table.assign(_embedding(core, tensors, "embed_tokens.weight"))
@@ -55,8 +64,7 @@ def _llama(core: keras.Model, tensors: Tensors) -> None:
         at, attention = f"layers.{index}", block.tokens.branch
         _copy(block.tokens.norms[0], tensors, f"{at}.input_layernorm")
         _copy(block.channels.norms[0], tensors, f"{at}.post_attention_layernorm")
-        maps = attention.query, attention.key, attention.value, attention.down
-        for dense, name in zip(maps, "qkvo", strict=True):
+        for dense, name in zip(attention_maps(attention), "qkvo", strict=True):
             _linear(dense, tensors, f"{at}.self_attn.{name}_proj")
         for norm, name in zip(attention.norms, "qk", strict=False):
             _copy(norm, tensors, f"{at}.self_attn.{name}_norm")
@@ -75,19 +83,14 @@ def _gpt2(core: keras.Model, tensors: Tensors, positions: int) -> None:
     table, width = _embedding(core, tensors, "wte.weight"), stem.width
     stem.set_weights([table, tensors.take("wpe.weight", positions, width)[: stem.context]])
     for index, block in enumerate(_blocks(core)):
-        at, attention = f"h.{index}", block.tokens.branch.attention
+        at = f"h.{index}"
         _copy(block.tokens.norms[0], tensors, f"{at}.ln_1")
         _copy(block.channels.norms[0], tensors, f"{at}.ln_2")
         kernels = np.split(tensors.take(f"{at}.attn.c_attn.weight", width, 3 * width), 3, 1)
         biases = np.split(tensors.take(f"{at}.attn.c_attn.bias", 3 * width), 3)
         kernels.append(tensors.take(f"{at}.attn.c_proj.weight", width, width))
         biases.append(tensors.take(f"{at}.attn.c_proj.bias", width))
-        maps = (
-            attention.query_dense,
-            attention.key_dense,
-            attention.value_dense,
-            attention.output_dense,
-        )
+        maps = attention_maps(block.tokens.branch)
         for dense, kernel, bias in zip(maps, kernels, biases, strict=True):
             dense.set_weights([kernel.reshape(dense.kernel.shape), bias.reshape(dense.bias.shape)])
         for dense, name in (

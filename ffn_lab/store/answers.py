@@ -100,6 +100,12 @@ class Export(Interface):
     output: str
 
 
+class TransformersExport(Record):
+    output: str
+    architecture: str  # The class that transformers loads it as.
+    context: int
+
+
 class RunReport(Record):
     summary: Omitted[Outcome]
     report: str

@@ -1,6 +1,5 @@
 """A trained model as a TensorFlow SavedModel, which runs without the lab."""
 
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -35,18 +34,14 @@ def export(origin: Origin, config: Config, output: Path) -> Export:
     archive.add_endpoint("serve", lambda inputs: model(inputs), [signature])
     archive.add_endpoint("predict", answers, [signature])
     interface = _interface(spec, signature, bool(config.data.case_sensitive))
-    with files.writing(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=output.parent) as partial:
-            folder = Path(partial, "model")
-            try:
-                archive.write_out(str(folder), verbose=False)
-            except tf.errors.OpError as error:
-                raise OSError(error.message) from error
-            (folder / "interface.json").write_text(files.to_json(interface.as_json()) + "\n")
-            if trained.tokenizer and trained.tokenizer.definition:
-                (folder / "tokenizer.json").write_text(trained.tokenizer.definition, "utf-8")
-            folder.rename(output)
+    with files.new_folder(output) as folder:
+        try:
+            archive.write_out(str(folder), verbose=False)
+        except tf.errors.OpError as error:
+            raise OSError(error.message) from error
+        (folder / "interface.json").write_text(files.to_json(interface.as_json()) + "\n")
+        if trained.tokenizer and trained.tokenizer.definition:
+            (folder / "tokenizer.json").write_text(trained.tokenizer.definition, "utf-8")
     return Export(output=str(output), **dict(interface))
 
 

@@ -1,4 +1,4 @@
-"""Tiny checkpoints in Hugging Face's layout."""
+"""Tiny checkpoints in Hugging Face's layout, and runs of tiny language models."""
 
 import json
 
@@ -6,7 +6,11 @@ import numpy as np
 import tokenizers as hub_tokenizers
 from safetensors.numpy import load_file, save_file
 
+from ffn_lab.config import precedence, settings
+from ffn_lab.data import sources
 from ffn_lab.data.text import tokenizers
+from ffn_lab.models import builder, whole
+from ffn_lab.store.folders import RunFolder
 
 VOCABULARY, WIDTH, UNITS = 280, 8, 12  # The tokenizer has fewer tokens, as Qwen's has.
 
@@ -50,3 +54,22 @@ def sharded(folder, places=None):
     index = {key: shard for key, shard in (index | (places or {})).items() if shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     return folder
+
+
+def language_config(dataset, changes):
+    """The keys of `changes` that name no section are the model's."""
+    sizes = {"name": "llama", "width": 16, "depth": 2, "context": 24}
+    given = {k if "." in k else f"model.{k}": v for k, v in (sizes | changes).items()}
+    return precedence.resolve(settings.flatten(given) | {"data.dataset": str(dataset)})
+
+
+def language_run(folder, dataset, changes):
+    """Writes a run whose weights are all random, so that none can be mixed up. Returns its core."""
+    config = language_config(dataset, changes)
+    data = sources.load(config.data, context=config.model.context)[0]
+    folder.mkdir()
+    RunFolder(folder).begin(config, data.spec, data.tokenizer.definition)
+    core, random = builder.build_core(config.model, data.spec), np.random.default_rng(0)
+    core.set_weights([random.normal(w.ndim == 1, 0.3, w.shape) for w in core.get_weights()])
+    whole.model(core, config, data.spec).save(RunFolder(folder).model)
+    return core
