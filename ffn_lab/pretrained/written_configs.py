@@ -8,7 +8,7 @@ from ffn_lab.pretrained.hub_configs import ACTIVATIONS
 from ffn_lab.store.base import Json
 
 
-def of(folded: Folded, model: ModelConfig, family: Family, longest: int) -> Json:
+def of(folded: Folded, model: ModelConfig, family: Family, longest: int) -> dict[str, object]:
     """`longest` is the most tokens that the model is meant to read."""
     ours = next((block.activation for block in traits.blocks(model) if block), "silu")
     activation = next(theirs for theirs, name in ACTIVATIONS.items() if name == ours)

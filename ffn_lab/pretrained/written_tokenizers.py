@@ -10,7 +10,6 @@ from ffn_lab.data.dataset import Tokenizer
 from ffn_lab.data.text.tokenizers import SEPARATOR
 from ffn_lab.errors import InputError, first_line
 from ffn_lab.pretrained.repository import Repository
-from ffn_lab.store.base import Json
 
 _ROLES = ("bos", "eos", "pad")
 _QWENS_WORDS = (
@@ -23,8 +22,10 @@ _QWENS_WORDS = (
 class Inherited:
     """What a checkpoint says about its tokens outside tokenizer.json. A run does not store it."""
 
-    tokens: Json = field(default_factory=dict)  # Such as {"eos_token": "</s>"}.
-    ids: Json = field(default_factory=dict)  # Those of `generate`, which may have several ends.
+    tokens: dict[str, object] = field(default_factory=dict)  # Such as {"eos_token": "</s>"}.
+    ids: dict[str, object] = field(
+        default_factory=dict
+    )  # Those of `generate`, which may have several ends.
     chat_template: object = None
 
 
@@ -76,7 +77,7 @@ def definition(ours: Tokenizer, is_pretrained: bool) -> tokenizers.Tokenizer:
 
 def settings(
     ours: Tokenizer, tokenizer: tokenizers.Tokenizer, source: Inherited, longest: int
-) -> Json:
+) -> dict[str, object]:
     """What tokenizer_config.json holds."""
     # transformers would add a named token that is not special yet, which would change some ids.
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
@@ -99,12 +100,15 @@ def settings(
     }
 
 
-def special_ids(tokenizer: tokenizers.Tokenizer, named: Json, source: Inherited) -> Json:
+def special_ids(
+    tokenizer: tokenizers.Tokenizer, named: dict[str, object], source: Inherited
+) -> dict[str, object]:
     """What generation_config.json holds. `named` is the result of `settings`."""
-    tokens = {f"{role}_token_id": named.get(f"{role}_token") for role in _ROLES}
-    return {
-        key: token and tokenizer.token_to_id(token) for key, token in tokens.items()
-    } | source.ids
+    ids: dict[str, object] = {}
+    for role in _ROLES:
+        token = named.get(f"{role}_token")
+        ids[f"{role}_token_id"] = tokenizer.token_to_id(str(token)) if token else None
+    return ids | source.ids
 
 
 def is_qwens(tokenizer: tokenizers.Tokenizer) -> bool:
