@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Where NVIDIA's driver is installed, the targets that train also install CUDA's libraries.
 CUDA := $(if $(shell command -v nvidia-smi),.venv/cuda)
+PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: reference run test test-slow test-gpu lint benchmark benchmark-gpu race
+.PHONY: reference run test test-slow test-torch test-gpu lint benchmark benchmark-gpu race
 
 run: .venv/requirements.txt $(CUDA)
 	$(BIN)/python run.py $(ARGS)
@@ -14,6 +15,9 @@ test: .venv/requirements.txt
 
 test-slow: .venv/requirements.txt .venv/peers/ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
+
+test-torch: .venv/requirements.txt .venv/peers/ready
+	.venv/peers/bin/python -m pytest -n 2 --dist worksteal -m slow tests/torch_blocks $(ARGS)
 
 test-gpu: .venv/cuda
 	$(BIN)/python -m pytest -m gpu -rs $(ARGS)
@@ -48,11 +52,13 @@ reference: .venv/requirements.txt
 	$(BIN)/python -m pip install -r requirements.txt "tensorflow[and-cuda]"
 	touch $@
 
-# PyTorch, transformers and timm, to compare imports and speed with. They stay out of the lab's environment.
+# PyTorch, transformers and timm, to compare with. They stay out of the lab's environment, and
+# their own also sees the lab's packages, so that it can run blocks that are written in PyTorch.
 .venv/peers/ready: tests/pretrained/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/peers
 	.venv/peers/bin/python -m pip install -r $<
 	.venv/peers/bin/python -m pip install --no-deps timm==1.0.32
+	$(BIN)/python -c '$(PACKAGES)' > "$$(.venv/peers/bin/python -c '$(PACKAGES)')/lab.pth"
 	touch $@
 
 $(BIN)/python:

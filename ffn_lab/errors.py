@@ -31,6 +31,10 @@ class DataUnavailableError(InputError):
     """A data set is not on this machine, and its host sends nothing or may not be asked."""
 
 
+class TranslationError(InputError):
+    """A PyTorch block cannot be run in Keras, or computes something else there."""
+
+
 class RunError(LabError):
     """Work that had started could not go on: the disk is full, or a worker died."""
 

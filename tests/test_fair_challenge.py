@@ -38,7 +38,7 @@ def block_with(change):
 
 
 def check_before_training(chosen):
-    checks.check_causal(chosen, SimpleNamespace(spec=TEXT))
+    checks.check_plugins(chosen, SimpleNamespace(spec=TEXT))
 
 
 def _next_token(y, tokens, _):

@@ -17,7 +17,14 @@ from ffn_lab.errors import InputError, either
 from ffn_lab.pretrained import architectures, families
 from ffn_lab.report import tables
 from ffn_lab.store import files
-from ffn_lab.store.answers import Description, Evaluation, Export, Predictions, TransformersExport
+from ffn_lab.store.answers import (
+    Description,
+    Evaluation,
+    Export,
+    Predictions,
+    TorchExport,
+    TransformersExport,
+)
 from ffn_lab.store.folders import Folder, RunFolder, StudyFolder
 from ffn_lab.store.given import gather
 from ffn_lab.store.inspection import Inspection
@@ -27,7 +34,7 @@ from ffn_lab.system.console import say
 from ffn_lab.system.plugins import fingerprints
 from ffn_lab.tools.opening import check_is_network, open_model
 
-_FORMATS = ("savedmodel", "hf")
+_FORMATS = ("savedmodel", "hf", "torch")
 
 
 @Command(
@@ -273,7 +280,8 @@ def edit(
     arguments=["run"],
     help={
         "format": "savedmodel takes raw inputs, and needs only TensorFlow. hf is a language model "
-        "with its tokenizer, for transformers.",
+        "with its tokenizer, for transformers. torch is a state_dict for each block that was "
+        "written in PyTorch.",
         "output": "A new folder. The default is inside the run's folder: export for a SavedModel, "
         "and otherwise export_FORMAT.",
     },
@@ -281,6 +289,7 @@ def edit(
     export runs/NAME
     export runs/NAME --output=served/1
     export runs/NAME --format=hf --output=my_model
+    export runs/NAME --format=torch --plugin=examples/torch_block.py
     """,
 )
 def export(
@@ -289,8 +298,8 @@ def export(
     format: str = "savedmodel",
     output: PathLike | None = None,
     plugins: Plugins = (),
-) -> Export | TransformersExport:
-    """Write a model that runs without the lab, in TensorFlow or in transformers."""
+) -> Export | TransformersExport | TorchExport:
+    """Write a model that runs without the lab, in TensorFlow, transformers or PyTorch."""
     if (kind := word(format)) not in _FORMATS:
         raise InputError(f"--format={format} is unknown. Choose from {either(_FORMATS)}.")
     origin, config = open_model(run, None, plugins)
@@ -305,6 +314,10 @@ def export(
         from ffn_lab.tools.export_hf import export_hf
 
         return export_hf(origin, config, path)
+    if kind == "torch":
+        from ffn_lab.tools.export_torch import export_torch
+
+        return export_torch(origin, config, path)
     from ffn_lab.tools.export import export
 
     return export(origin, config, path)

@@ -1,6 +1,7 @@
 """What the command line prints at the end of a command that has not shown its result itself."""
 
 import importlib.util
+import os
 import shlex
 import textwrap
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from ffn_lab.store.answers import (
     Export,
     Listing,
     Predictions,
+    TorchExport,
     TransformersExport,
 )
 from ffn_lab.store.inspection import Inspection
@@ -97,7 +99,17 @@ def _edit(summary: Summary, _: Options) -> None:
     print(f"Folder: {summary.workdir}")
 
 
-def _export(result: Export | TransformersExport, _: Options) -> None:
+def _export(result: Export | TransformersExport | TorchExport, _: Options) -> None:
+    if isinstance(result, TorchExport):
+        first = result.layers[0]
+        given = [first.width, first.hidden, *(f"{k}={v!r}" for k, v in first.arguments.items())]
+        path = os.path.join(result.output, first.state_dict)
+        print(f"A state_dict for each layer: {result.output}; layers.json there has their sizes.")
+        print(f"In Python: block = {first.module}({', '.join(map(str, given))})")
+        print(f"           block.load_state_dict(torch.load({path!r}))")
+        if others := first.other_tensors:
+            print(f"The block also holds tensors that are not in its state_dict. See {others}.")
+        return
     if isinstance(result, TransformersExport):
         print(f"{result.architecture}, with a context of {result.context:,}: {result.output}")
         print(f"In Python: model = AutoModelForCausalLM.from_pretrained({result.output!r})")

@@ -1,6 +1,7 @@
 """How a plug-in adds a block, an activation, a norm or a token mixer. See docs/plugins.md."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,13 +15,14 @@ _Part = TypeVar("_Part", bound=Callable[..., Any])
 
 
 def register_block(name: str) -> Callable[[_Part], _Part]:
-    """A class decorator that makes a Keras layer available as `model.block=<name>`.
+    """A class decorator that makes a Keras layer or a PyTorch module available as a block.
 
-    The layer maps (..., width) to (..., width), and is built as
+    `model.block=<name>` chooses it. The layer maps (..., width) to (..., width), and is built as
     `cls(hidden=<expansion × width>, **model.block_args)`. A constructor that names `index` and
     `depth` also gets its place in the stack, here and in the other kinds of plug-in. It may also
     name `use_bias` and `vocabulary`, and on text its `call` may name `tokens`, to get their ids.
-    Under a name from the catalogue, it takes that block's place.
+    Under a name from the catalogue, it takes that block's place. A `torch.nn.Module` is built as
+    `cls(width, hidden, **model.block_args)`, and can name the same arguments.
     """
     return _registrar("block", "block", name)
 
@@ -78,6 +80,11 @@ def is_plugin(layer: keras.Layer) -> bool:
     return keras.saving.get_registered_name(type(layer)).startswith("ffn_lab_")
 
 
+def is_from_pytorch(layer: Any) -> bool:
+    """Whether a layer, or one of this class, stands in for a `torch.nn.Module`."""
+    return hasattr(layer, "module_class")
+
+
 def reads_tokens(layer: Any) -> bool:
     """Whether a layer, or one of this class, takes the token ids after its input."""
     if isinstance(wanted := getattr(layer, "wants_tokens", None), bool):
@@ -103,13 +110,25 @@ def _registrar(kind: str, word: str, name: str) -> Callable[[_Part], _Part]:
 
     def register(part: _Part) -> _Part:
         is_published = getattr(part, "__module__", None) == f"ffn_lab.blocks.{key}"
-        if isinstance(part, type) and issubclass(part, keras.Layer):
+        layer = _translated(part) if kind == "block" else part
+        if isinstance(layer, type) and issubclass(layer, keras.Layer):
             # With two packages, a saved model never gets the other block of the same name.
             package = "ffn_lab_catalogue" if is_published else f"ffn_lab_{word}s"
-            keras.saving.register_keras_serializable(package=package, name=key)(part)
+            keras.saving.register_keras_serializable(package=package, name=key)(layer)
         elif kind != "activation" or isinstance(part, type):
-            raise TypeError(f"{part.__name__} must be a subclass of keras.layers.Layer.")
-        (PUBLISHED if is_published else REGISTERED[kind])[key] = part
+            other = " or of torch.nn.Module" if kind == "block" else ""
+            raise TypeError(f"{part.__name__} must be a subclass of keras.layers.Layer{other}.")
+        (PUBLISHED if is_published else REGISTERED[kind])[key] = layer
         return part
 
     return register
+
+
+def _translated(part: Any) -> Any:
+    """The Keras layer for a PyTorch module. Anything else stays as it is."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(part, type) and issubclass(part, torch.nn.Module)):
+        return part
+    from ffn_lab.torch_blocks.layer import layer_class
+
+    return part if issubclass(part, keras.Layer) else layer_class(part)

@@ -1,7 +1,7 @@
 """Tries whether a user's block lets a token see a later one, or an example see another."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import keras
@@ -28,16 +28,18 @@ LATER_TOKENS = Leak(1, training=True), Leak(1, training=False)
 ROWS_IN_TRAINING, ROWS_IN_SCORING = Leak(0, training=True), Leak(0, training=False)
 
 
-def first_leak(model: ModelConfig, spec: DataSpec, tried: tuple[Leak, ...]) -> Leak | None:
-    """The first of these that any part with a user's code shows, at random weights."""
-    for piece, shape in _with_plugins(model, spec):
+def first_leak(
+    pieces: Iterable[tuple[keras.Layer, Shape]], tried: tuple[Leak, ...], vocabulary: int
+) -> Leak | None:
+    """The first of these that any of the pieces shows, at random weights."""
+    for piece, shape in pieces:
         for leak in tried:
-            if leaks(piece, shape, leak, len(spec.classes)):
+            if leaks(piece, shape, leak, vocabulary):
                 return leak
     return None
 
 
-def _with_plugins(model: ModelConfig, spec: DataSpec) -> Iterator[tuple[keras.Layer, Shape]]:
+def with_plugins(model: ModelConfig, spec: DataSpec) -> Iterator[tuple[keras.Layer, Shape]]:
     """The parts of the model that run a user's code, each with the shape of a small batch."""
     classes = [plugged_in(kind)[name] for kind, name in model.plugin_parts if kind != "activation"]
     if not any(map(registry.reads_tokens, classes)):

@@ -152,7 +152,8 @@ def _has_biases(core: keras.Model) -> bool:
             shape = params.input_shape(core, core.get_layer(f"block_{index + 1}"))
             first = uses.of(piece.branch, shape).first
             for weight in piece.branch.trainable_weights:
-                if id(weight) in first and first[id(weight)].is_shift and weight.name != "beta":
+                is_in_norm = weight.name.rpartition(".")[2] == "beta"
+                if id(weight) in first and first[id(weight)].is_shift and not is_in_norm:
                     return True
     return False
 

@@ -42,7 +42,8 @@ def _small_weights(layer: keras.Layer, prefix: str) -> Iterator[tuple[str, np.nd
     for number, weight in enumerate(layer.trainable_weights):
         size = math.prod(weight.shape)
         if id(weight) not in theirs and size <= max((_SHOWN_ONE_BY_ONE, *weight.shape)):
-            yield prefix + names.get(id(weight), f"weight_{number}"), weight.numpy()
+            unnamed = weight.name if registry.is_from_pytorch(layer) else f"weight_{number}"
+            yield prefix + names.get(id(weight), unnamed), weight.numpy()
     for name, child in inner.items():
         if not registry.is_plugin(child):
             yield from _small_weights(child, f"{prefix}{name}.")

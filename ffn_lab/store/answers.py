@@ -106,6 +106,23 @@ class TransformersExport(Record):
     context: int
 
 
+class TorchLayer(Record):
+    """A layer's block is `module(width, hidden, **arguments)`, with the tensors of these files."""
+
+    layer: int
+    module: str
+    width: int
+    hidden: int
+    arguments: dict[str, JsonValue]
+    state_dict: str
+    other_tensors: str | None  # Those that it holds and does not register.
+
+
+class TorchExport(Record):
+    output: str
+    layers: list[TorchLayer]
+
+
 class RunReport(Record):
     summary: Omitted[Outcome]
     report: str

@@ -87,6 +87,11 @@ def load(paths: Sequence[str | Path]) -> None:
         try:
             exec(compile(text, path, "exec"), module.__dict__)
         except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+                raise InputError(
+                    f"The plug-in {path} needs PyTorch, which is the extra ffn-lab[torch]. In the "
+                    'lab\'s folder, run: pip install ".[torch]"'
+                ) from error
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
             raise InputError(

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from ffn_lab.config import ModelConfig, TrainConfig
-from ffn_lab.errors import InputError, first_line
+from ffn_lab.errors import InputError, TranslationError, first_line
 from ffn_lab.layers import Residual, registry
 from ffn_lab.models import biases, builder, causality, params
 from ffn_lab.store.spec import DataSpec
@@ -35,9 +35,13 @@ class _FailedError(Exception):
 def run(model: ModelConfig, spec: DataSpec, train: TrainConfig | None = None) -> list[str]:
     """The names of the checks, all of which have passed if this returns."""
     model = model.model_copy(update={"context": min(model.context, _LONGEST)})
+    vocabulary = len(spec.classes)
     with _blaming(model, "shape"):
         block = _Block(model, spec, "float32")
-    checks: dict[str, Callable[[], object]] = {
+    checks: dict[str, Callable[[], object]] = {}
+    if registry.is_from_pytorch(block.branch):
+        checks["agreement with PyTorch"] = lambda: block.branch.compare_with_pytorch(vocabulary)
+    checks |= {
         "causality": block.is_causal,
         "independent examples": block.keeps_examples_apart,
         "finite gradients": block.has_finite_gradients,
@@ -82,6 +86,7 @@ class _Block:
             place, narrow = (0, model.depth), model.at_width(_WIDTH)
             branch = builder.feedforward(narrow, spec, model.blocks[0], model.expansions[0], place)
             self._layer = layer = Residual(branch, norm="none", skip=False)
+            self.branch: Any = branch
             x, tokens = keras.Input(self._x.shape[1:]), keras.Input(ids.shape[1:], dtype="int32")
             y = layer(x, **registry.tokens_for(layer, tokens))
             biases.drop_defaults(layer)
@@ -115,11 +120,17 @@ class _Block:
         for weight in () if self._by_shape else self._layer.trainable_variables:
             if not infos[id(weight)].is_known:
                 raise _FailedError(
-                    f"nothing tells what a weight of shape {tuple(weight.shape)} is for. Declare "
+                    f"nothing tells what {self._called(weight)} is for. Declare "
                     'it in a method weight_roles(self) that returns [(weight, "matrix")], or the '
                     'role "experts", "embedding" or "vector"',
                     self._made_at.get(id(weight.value)),
                 )
+
+    def _called(self, weight: keras.Variable) -> str:
+        """A module's weights are made by the lab, so no line of the user's can point at one."""
+        if registry.is_from_pytorch(self.branch):
+            return f"the weight {weight.path.rpartition(f'{self.branch.name}/')[2]}"
+        return f"a weight of shape {tuple(weight.shape)}"
 
     def _first_to_leak(self, leak: causality.Leak) -> Line | None:
         """The first line whose values, in their first half, follow the input's second half."""
@@ -153,7 +164,7 @@ class _Block:
         for weight, gradient in zip(self._model.trainable_variables, gradients, strict=True):
             if gradient is None or not np.any(gradient):
                 raise _FailedError(
-                    f"a weight of shape {tuple(weight.shape)} gets no gradient, so it cannot learn",
+                    f"{self._called(weight)} gets no gradient, so it cannot learn",
                     self._made_at.get(id(weight.value)),
                 )
 
@@ -242,6 +253,8 @@ def _in_plugin(frames: Any) -> Line | None:
 def _blaming(model: ModelConfig, check: str) -> Iterator[None]:
     try:
         yield
+    except TranslationError:
+        raise
     except Exception as error:
         line = error.line if isinstance(error, _FailedError) else plugins.line_of(error)
         raise InputError(
@@ -254,9 +267,10 @@ def _likely_line(model: ModelConfig, check: str) -> Line | None:
     """Where no one operation is at fault: the constructor, or the last line of the call."""
     for kind, name in model.plugin_parts:
         part, is_saving = plugged_in(kind)[name], check.startswith("saving")
-        function = (
-            getattr(part, "__init__" if is_saving else "call") if inspect.isclass(part) else part
-        )
+        method = "forward" if registry.is_from_pytorch(part) else "call"
+        function = part = getattr(part, "module_class", part)
+        if inspect.isclass(part):
+            function = getattr(part, "__init__" if is_saving else method)
         if code := getattr(inspect.unwrap(function), "__code__", None):
             last = max(line or 0 for _, _, line in code.co_lines())
             return plugins.innermost(

@@ -7,6 +7,7 @@ import psutil
 from ffn_lab.config import Config
 from ffn_lab.data.dataset import Dataset
 from ffn_lab.errors import InputError
+from ffn_lab.layers import parts, registry
 from ffn_lab.models import builder, causality
 from ffn_lab.models.cost import Cost
 from ffn_lab.store.spec import DataSpec
@@ -64,7 +65,8 @@ def _held_bytes(config: Config, cost: Cost, cluster: Cluster) -> tuple[int, int]
 def check_can_split(config: Config, spec: DataSpec) -> None:
     """The lab's own blocks treat each example alone. A user's has to be tried."""
     tried = (causality.ROWS_IN_TRAINING,)
-    if config.model.plugin_parts and causality.first_leak(config.model, spec, tried):
+    pieces = causality.with_plugins(config.model, spec) if config.model.plugin_parts else ()
+    if causality.first_leak(pieces, tried, len(spec.classes)):
         raise InputError(
             f"A batch of {config.train.batch_size:,} does not fit in memory, and splitting it "
             f"would change the result, because the {builder.plugins_named(config.model)} lets "
@@ -83,11 +85,20 @@ def check_weights_fit(cost: Cost, copies: int = COPIES_TO_RUN) -> None:
         )
 
 
-def check_causal(config: Config, data: Dataset) -> None:
-    """The lab's own blocks treat each token alone. A user's has to be tried."""
-    model, name = config.model, builder.plugins_named(config.model)
+def check_plugins(config: Config, data: Dataset) -> None:
+    """The lab's own blocks treat each token alone. A user's has to be tried.
+
+    One that was written in PyTorch must also give what it gives there.
+    """
+    if not config.model.plugin_parts:
+        return
+    name, vocabulary = builder.plugins_named(config.model), len(data.spec.classes)
+    pieces = list(causality.with_plugins(config.model, data.spec))
+    for piece, _ in pieces:
+        for block in filter(registry.is_from_pytorch, parts.descendants(piece)):
+            block.compare_with_pytorch(vocabulary)
     tried = (*(causality.LATER_TOKENS if data.spec.tokens else ()), causality.ROWS_IN_SCORING)
-    leak = causality.first_leak(model, data.spec, tried) if model.plugin_parts else None
+    leak = causality.first_leak(pieces, tried, vocabulary)
     if leak == causality.ROWS_IN_SCORING:
         raise InputError(
             f"The {name} lets the examples of a batch affect each other when it is scored, so its "

@@ -36,7 +36,7 @@ def edit(
     data = before.load_data()
     after = _rebuilt(before, model, swapped=surgery.swap) if model != config.model else before
     if surgery.swap:
-        checks.check_causal(after.config, data)
+        checks.check_plugins(after.config, data)
     if surgery.prune:
         _check_prunable(after)
     say(f"Devices: {devices}")

@@ -49,7 +49,7 @@ class Network:
             measured = cost.measure(config.model, data.spec)
             checks.check_memory(config, measured, session.cluster)
             if not session.is_outline:
-                checks.check_causal(config, data)
+                checks.check_plugins(config, data)
             session.checked[key] = measured
         return cls(session, config, data, session.checked[key])
 

@@ -1,0 +1,258 @@
+"""A module's graph from `torch.export`, in the operations of the table, or why it has none."""
+
+import contextlib
+import functools
+import inspect
+import io
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.fx import GraphModule, Node
+from torch.fx.experimental import symbolic_shapes
+
+from ffn_lab.backend import torch_private
+from ffn_lab.errors import TranslationError, first_line
+from ffn_lab.layers import notes
+from ffn_lab.layers.parts import Shape
+from ffn_lab.system import plugins
+from ffn_lab.system.plugins import Line
+from ffn_lab.torch_blocks import operations
+
+_ATEN = torch.ops.aten
+_STAND_INS = (4, 16)  # The examples and the tokens, where their numbers are unknown.
+_OF_NO_EFFECT = ("device", "layout", "pin_memory", "memory_format", "dtype", "generator")
+_KEPT = 256
+_Lowered = tuple[GraphModule, ExportGraphSignature]  # Without the weights.
+_LOWERED: dict[str, _Lowered] = {}  # By the graph as it was traced, the latest last.
+_ON_DATA = "Write it with torch.where, masks or topk, so that all inputs take the same steps"
+
+
+class Step(NamedTuple):
+    node: Node
+    key: str  # In the table.
+    options: dict[str, object]
+    line: Line | None
+
+
+class Graph(NamedTuple):
+    inputs: list[Node]  # The stream, and the tokens if the block reads them.
+    tensors: dict[Node, torch.Tensor]  # The module's own, and other constants.
+    steps: list[Step]
+    output: Node
+    logged: list[tuple[str, Any]]  # From `log_value`.
+    updates: list[tuple[torch.Tensor, Node]]  # A buffer, and its next value.
+
+
+def example_shape(shape: Shape) -> Shape:
+    return tuple(size or _STAND_INS[min(axis, 1)] for axis, size in enumerate(shape))
+
+
+def export(module: torch.nn.Module, shape: Shape, *, training: bool, with_tokens: bool) -> Graph:
+    """For inputs of this shape. The graph suits any size of an axis that is None."""
+    inputs = (
+        {"tokens": torch.zeros(example_shape(shape)[:-1], dtype=torch.int64)} if with_tokens else {}
+    )
+    x = torch.zeros(example_shape(shape))
+    sizes = torch.export.ShapesCollection()
+    for tensor in (x, *inputs.values()):
+        sizes[tensor] = {at: torch.export.Dim.AUTO for at, n in enumerate(shape) if n is None}
+    with (
+        _quietly(),
+        _with_logged_values(module) as noted,
+        _restoring_attributes(module),
+        torch.enable_grad(),
+        torch_private.without_special_sizes(),
+        torch.backends.opt_einsum.flags(enabled=False),  # It would fix the sizes, to plan by them.
+    ):
+        try:
+            traced = torch.export.export(
+                module.train(training),
+                (x,),
+                inputs,
+                dynamic_shapes=sizes if None in shape else None,
+            )
+            _check_any_size(module, traced, shape)
+            program = _lowered(traced)
+        except symbolic_shapes.GuardOnDataDependentSymNode as error:
+            cause = f"its control flow or a shape depends on the data. {_ON_DATA}"
+            raise refusal(module, cause, plugins.line_of(error)) from error
+        except TranslationError:
+            raise
+        except Exception as error:
+            cause = f"torch.export fails with {type(error).__name__}: {first_line(error)}"
+            raise refusal(module, cause, plugins.line_of(error)) from error
+    return _read(
+        module, program, traced.state_dict | traced.constants, [n for n, _ in noted.values]
+    )
+
+
+def refusal(module: torch.nn.Module, cause: str, line: Line | None = None) -> TranslationError:
+    return TranslationError(
+        f"The lab cannot translate {type(module).__name__} from PyTorch: {cause}."
+        + plugins.pointing_at(line)
+    )
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """PyTorch prints the half-made graph when it fails, and warns of its own deprecations."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@contextlib.contextmanager
+def _restoring_attributes(module: torch.nn.Module) -> Iterator[None]:
+    """Export leaves its stand-in tensors in the attributes that `forward` adds."""
+    before = [(part, set(vars(part))) for part in module.modules()]
+    try:
+        yield
+    finally:
+        for part, names in before:
+            for name in vars(part).keys() - names:
+                delattr(part, name)
+
+
+@contextlib.contextmanager
+def _with_logged_values(module: torch.nn.Module) -> Iterator[notes.Notes]:
+    """What the module gives to `log_value` follows its output."""
+
+    def outputs(_: object, inputs: Any, y: Any) -> list[torch.Tensor]:
+        if not isinstance(y, torch.Tensor):
+            raise refusal(module, f"forward returns a {type(y).__name__}, and not one tensor")
+        if y.shape != inputs[0].shape:
+            shapes = [tuple(tensor.shape) for tensor in (inputs[0], y)]
+            raise refusal(module, f"it turns an input of shape {shapes[0]} into {shapes[1]}")
+        return [y, *(torch.as_tensor(value) for _, value in noted.values)]
+
+    with notes.taking(notes.Notes()) as noted, module.register_forward_hook(outputs):
+        yield noted
+
+
+def _check_any_size(module: torch.nn.Module, traced: ExportedProgram, shape: Shape) -> None:
+    names = traced.graph_signature.user_inputs
+    shapes = [node.meta["val"].shape for node in traced.graph.nodes if node.name in names]
+    unknown = [[each[axis] for each in shapes] for axis, size in enumerate(shape) if size is None]
+    if unknown and not torch_private.holds_for_any(unknown):
+        raise refusal(
+            module,
+            "its steps depend on the number of examples or tokens, so no one graph serves inputs "
+            "of any size. Call the model on inputs of a known shape",
+        )
+
+
+def _lowered(traced: ExportedProgram) -> _Lowered:
+    """Lowering takes six times as long as tracing, and most layers of a model have one graph."""
+    parts = [part for part in traced.graph_module.modules() if isinstance(part, GraphModule)]
+    nodes = [node for part in parts for node in part.graph.nodes]
+    facts = [(node.meta.get("val"), node.meta.get("stack_trace")) for node in nodes]
+    key = repr(([part.code for part in parts], facts, traced.graph_signature))
+    if key not in _LOWERED:
+        for part in parts:
+            _detach_under_no_grad(part)
+        lowered = traced.run_decompositions(dict(_decompositions()))
+        _LOWERED[key] = lowered.graph_module, lowered.graph_signature
+        if len(_LOWERED) > _KEPT:
+            del _LOWERED[next(iter(_LOWERED))]
+    return _LOWERED[key]
+
+
+def _detach_under_no_grad(part: GraphModule) -> None:
+    """Lowering forgets `torch.no_grad()`, so what runs under it gets inputs without gradients."""
+    region = torch.ops.higher_order.wrap_with_set_grad_enabled
+    for node in part.graph.find_nodes(op="call_function", target=region):
+        for tensor in () if node.args[0] else node.all_input_nodes:
+            if isinstance(tensor.meta.get("val"), torch.Tensor):
+                with part.graph.inserting_before(node):
+                    detached = part.graph.call_function(_ATEN.detach.default, (tensor,))
+                detached.meta = dict(tensor.meta)
+                node.replace_input_with(tensor, detached)
+    part.recompile()
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    """PyTorch's own rules for all that the table lacks."""
+    rules = torch.export.default_decompositions().materialize()
+    rules = {operation: rule for operation, rule in rules.items() if not _key(operation)}
+    return rules | {_ATEN.native_dropout.default: _dropout}
+
+
+def _dropout(x: torch.Tensor, rate: float, training: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """With the one draw that PyTorch makes on a CPU, so that the two can be compared."""
+    if not training or rate in (0, 1):
+        return x * (1 - rate if training else 1), x == x
+    kept = _ATEN.bernoulli.p(x, 1 - rate)
+    return x * kept / (1 - rate), kept.bool()
+
+
+def _name(operation: Any) -> str:
+    if hasattr(operation, "overloadpacket"):
+        return str(operation).removeprefix("aten.")
+    is_operator = operation.__module__ == "_operator"
+    return ("operator." if is_operator else "") + operation.__name__
+
+
+def _key(operation: Any) -> str | None:
+    name = _name(operation)
+    return next((key for key in (name, name.partition(".")[0]) if key in operations.TABLE), None)
+
+
+def _read(
+    module: torch.nn.Module, program: _Lowered, tensors: dict[str, Any], logged: list[str]
+) -> Graph:
+    """`tensors` are this module's. The program may have been lowered for another layer's."""
+    graph, signature = program[0].graph, program[1]
+    nodes = {node.name: node for node in graph.nodes}
+    if changed := [*signature.parameters_to_mutate.values()]:
+        raise refusal(module, f"forward changes the parameter {changed[0]} in place")
+    results = graph.output_node().args[0]
+    pairs = list(zip(signature.output_specs, results, strict=True))
+    y, *values = (node for spec, node in pairs if spec.kind.name == "USER_OUTPUT")
+    calls = (node for node in nodes.values() if node.op == "call_function")
+    return Graph(
+        inputs=[nodes[name] for name in signature.user_inputs],
+        tensors={nodes[s.arg.name]: tensors[s.target] for s in signature.input_specs if s.target},
+        steps=[_step(module, node) for node in calls if _is_needed(node)],
+        output=y,
+        logged=list(zip(logged, values, strict=True)),
+        updates=[
+            (tensors[s.target], node) for s, node in pairs if s.kind.name == "BUFFER_MUTATION"
+        ],
+    )
+
+
+def _is_needed(node: Node) -> bool:
+    """Assertions give no value. One on the sizes is kept, and so refused, since it has no entry."""
+    return bool(node.users) or _name(node.target).startswith("_assert_scalar")
+
+
+def _step(module: torch.nn.Module, node: Node) -> Step:
+    frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
+    lines: list[Line] = [(file, int(number)) for file, number in frames]
+    line = plugins.innermost(lines) or (lines[-1] if lines else None)
+    name, key = _name(node.target).partition(".")[0], _key(node.target)
+    if name == "cond" or name == "while_loop":
+        raise refusal(module, f"torch.{name} is control flow on the data. {_ON_DATA}", line)
+    if symbolic_shapes.free_unbacked_symbols(node.meta.get("val")):
+        cause = f"the operation aten.{name} gives a size or a number that depends on the data"
+        raise refusal(module, f"{cause}. {_ON_DATA}", line)
+    advice = "Write it with other operations, or write the block in Keras"
+    if key is None:
+        written = str(node.meta.get("original_aten") or node.target).removesuffix(".default")
+        raise refusal(module, f"the operation {written} is not in its table. {advice}", line)
+    options = {k: v for k, v in node.kwargs.items() if k not in _OF_NO_EFFECT}
+    try:
+        inspect.signature(operations.TABLE[key]).bind_partial(*node.args, **options)
+    except TypeError:
+        cause = f"the operation {node.target} is not in its table with these arguments. {advice}"
+        raise refusal(module, cause, line) from None
+    return Step(node, key, options, line)

@@ -1,0 +1,102 @@
+"""What cannot be translated is refused before training, with its cause and its line."""
+
+import textwrap
+
+import pytest
+import tensorflow as tf
+
+from ffn_lab import api
+from ffn_lab.errors import InputError
+from ffn_lab.models import builder
+from ffn_lab.system import plugins
+from ffn_lab.tools import block_checks
+from tests.models.plugged import TEXT, config
+from tests.support import TINY
+
+pytestmark = pytest.mark.slow
+FILE = """import torch
+from torch import nn
+
+import ffn_lab.layers
+
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.round())
+    backward = staticmethod(lambda context, gradient: gradient)
+
+@ffn_lab.layers.register_block("faulty")
+class Faulty(nn.Module):
+    def __init__(self, width, hidden):
+        super().__init__()
+        self.up, self.down, self.calls = nn.Linear(width, hidden), nn.Linear(hidden, width), 0
+        self.gain = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        h = self.up(x)
+{}
+        return self.down(self.gain * h)
+"""
+LINE = r".*faulty\.py, line 19: "
+
+
+def plugin(folder, line, text=FILE):
+    (folder / "faulty.py").write_text(text.format(textwrap.indent(line, " " * 8)))
+    return [folder / "faulty.py"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("h = torch.lgamma(h)", f"aten.lgamma is not in its table.*{LINE}h = torch.lgamma"),
+        ("h = torch.fft.fft(h).real", f"aten.*fft.* is not in its table.*{LINE}"),
+        ("if self.training: h = h.digamma()", f"aten.digamma.*{LINE}"),
+        ("if h.sum() > 0: h = -h", f"control flow.* depends on the data.*{LINE}if h.sum"),
+        ("h = h * h[h > 0].mean()", f"aten.index gives a size.* depends on the data.*{LINE}"),
+        ("h = h / h.max().item()", f"depends on the data.*{LINE}"),
+        ("h = torch.cond(h.sum() > 0, lambda h: h.sin(), lambda h: h.cos(), [h])", "torch.cond is"),
+        ("h = h @ h", f"torch.export fails with RuntimeError.*{LINE}"),
+        ("return x, h.mean()", "forward returns a tuple"),
+        ("return h", r"turns an input of shape \(4, 16\) into \(4, 64\)"),
+        ("h = Rounded.apply(h)", "the gradient of the input differs.*straight-through"),
+        ("if self.training: h = Rounded.apply(h)", "differs from PyTorch's.* in training"),
+        ("self.calls += 1", "forward changes self.calls"),
+        ("self.penalty = h.square().mean()", "forward keeps self.penalty"),
+        ("with torch.no_grad(): self.gain.clamp_(0, 1)", "changes the parameter gain"),
+        ("self.gain.data.clamp_(0, 0.1)", "torch.export fails"),
+    ],
+)
+def test_a_run_is_refused(tmp_path, capfd, line, message):
+    settings = TINY | {"model.block": "faulty"}
+    with pytest.raises(InputError, match=f"(?s){message}") as refusal:
+        api.train(None, settings, workdir=tmp_path / "run", plugins=plugin(tmp_path, line))
+    assert str(refusal.value).startswith("The lab cannot translate Faulty from PyTorch: ")
+    assert "Traceback" not in capfd.readouterr().err
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("h = h + h.mean(1, keepdim=True)", f"causality.*{LINE}"),
+        ("h = h.sqrt()", f"finite gradients.*{LINE}h = h.sqrt"),
+        ("return self.down(h)", "the weight gain gets no gradient"),
+        ("h = Rounded.apply(h)", "differs from PyTorch's"),
+    ],
+)
+def test_a_challenges_checks_point_at_the_users_code(tmp_path, line, message):
+    plugins.load(plugin(tmp_path, line))
+    with pytest.raises(InputError, match=f"(?s){message}"):
+        block_checks.run(config("faulty").model, TEXT)
+
+
+@pytest.mark.parametrize("test", ["> 20", "< 100", "% 2"])
+def test_a_branch_on_a_size_is_never_frozen(tmp_path, test):
+    plugins.load(plugin(tmp_path, f"if x.shape[1] {test}: h = -h"))
+    block = builder.feedforwards(builder.build_core(config("faulty").model, TEXT, seed=0))[0].branch
+    assert block(tf.ones((1, 3, 16))).shape == (1, 3, 16)
+    with pytest.raises(InputError, match="depend on the number of examples or tokens"):
+        tf.function(block).get_concrete_function(tf.TensorSpec((None, None, 16)))
+
+
+def test_a_constructor_must_take_the_width_and_the_hidden_size(tmp_path):
+    with pytest.raises(InputError, match=r"line 10 .*as Faulty\(width, hidden\)"):
+        plugins.load(plugin(tmp_path, "pass", FILE.replace("self, width, hidden", "self, config")))
