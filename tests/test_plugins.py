@@ -1,3 +1,5 @@
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -50,6 +52,12 @@ def test_a_plugin_works_in_every_command_and_is_needed_again(tmp_path):
             command(run)
     with pytest.raises(InputError, match="no longer computes"):
         api.evaluate(run, plugins=plugin(tmp_path, BLOCK.replace("tanh", "relu")))
+
+
+def test_a_pytorch_block_without_pytorch_gets_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(InputError, match=r'ffn-lab\[torch\].*pip install "\.\[torch\]"'):
+        api.describe("llama", plugins=[ROOT / "examples" / "torch_block.py"])
 
 
 def test_add_loss_is_trained_once_however_the_batch_is_spread(tmp_path):

@@ -27,7 +27,8 @@ _ATEN = torch.ops.aten
 _STAND_INS = (4, 16)  # The examples and the tokens, where their numbers are unknown.
 _OF_NO_EFFECT = ("device", "layout", "pin_memory", "memory_format", "dtype", "generator")
 _KEPT = 256
-_Lowered = tuple[GraphModule, ExportGraphSignature]  # Without the weights.
+# A program without its weights: its graph, its signature, and the constants that lowering added.
+_Lowered = tuple[GraphModule, ExportGraphSignature, dict[str, torch.Tensor]]
 _LOWERED: dict[str, _Lowered] = {}  # By the graph as it was traced, the latest last.
 _ON_DATA = "Write it with torch.where, masks or topk, so that all inputs take the same steps"
 
@@ -44,7 +45,7 @@ class Graph(NamedTuple):
     tensors: dict[Node, torch.Tensor]  # The module's own, and other constants.
     steps: list[Step]
     output: Node
-    logged: list[tuple[str, Any]]  # From `log_value`.
+    logged: list[tuple[str, Node]]  # From `log_value`.
     updates: list[tuple[torch.Tensor, Node]]  # A buffer, and its next value.
 
 
@@ -159,7 +160,8 @@ def _lowered(traced: ExportedProgram) -> _Lowered:
         for part in parts:
             _detach_under_no_grad(part)
         lowered = traced.run_decompositions(dict(_decompositions()))
-        _LOWERED[key] = lowered.graph_module, lowered.graph_signature
+        added = {k: v for k, v in lowered.constants.items() if k not in traced.constants}
+        _LOWERED[key] = lowered.graph_module, lowered.graph_signature, added
         if len(_LOWERED) > _KEPT:
             del _LOWERED[next(iter(_LOWERED))]
     return _LOWERED[key]
@@ -210,7 +212,7 @@ def _read(
     module: torch.nn.Module, program: _Lowered, tensors: dict[str, Any], logged: list[str]
 ) -> Graph:
     """`tensors` are this module's. The program may have been lowered for another layer's."""
-    graph, signature = program[0].graph, program[1]
+    graph, signature, tensors = program[0].graph, program[1], program[2] | tensors
     nodes = {node.name: node for node in graph.nodes}
     if changed := [*signature.parameters_to_mutate.values()]:
         raise refusal(module, f"forward changes the parameter {changed[0]} in place")

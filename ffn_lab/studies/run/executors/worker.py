@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+import tqdm
+
 from ffn_lab.backend import startup
 from ffn_lab.config import RuntimeConfig
 from ffn_lab.config.given import PathLike
@@ -59,6 +61,8 @@ def begin(study: int) -> None:
     startup.claim_process()
     os.setsid()  # Ctrl-C reaches the study alone, which then stops its workers.
     os.dup2(2, 1)  # Whatever a plug-in prints must stay out of --json's output.
+    # PyTorch's export makes a progress bar, whose usual lock would outlive a worker that is killed.
+    tqdm.tqdm.set_lock(threading.RLock())
     threading.Thread(target=_end_with, args=(study,), daemon=True).start()
 
 
