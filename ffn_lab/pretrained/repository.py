@@ -53,8 +53,9 @@ class Repository:
             )
         return _json(path)
 
-    def optional_json(self, name: str) -> dict[str, object]:
-        path = self.file(name, is_optional=True)
+    def keys(self, name: str, *, is_optional: bool = False) -> dict[str, object]:
+        """Those of a JSON file, or none where `file` gives None."""
+        path = self.file(name, is_optional=is_optional)
         return _json(path) if path else {}
 
     def tensors(self) -> Tensors:

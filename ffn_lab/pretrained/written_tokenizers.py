@@ -30,14 +30,14 @@ class Inherited:
 
 
 def inherited(checkpoint: Repository) -> Inherited:
-    named = checkpoint.optional_json("special_tokens_map.json")
-    named |= checkpoint.optional_json("tokenizer_config.json")
+    named = checkpoint.keys("tokenizer_config.json")  # It raises if the Hub cannot be asked.
+    named = checkpoint.keys("special_tokens_map.json", is_optional=True) | named
     tokens = {
         key: token.get("content") if isinstance(token, dict) else token
         for key in (f"{role}_token" for role in (*_ROLES, "unk"))
         if (token := named.get(key))
     }
-    numbered = checkpoint.config() | checkpoint.optional_json("generation_config.json")
+    numbered = checkpoint.config() | checkpoint.keys("generation_config.json", is_optional=True)
     keys = (f"{role}_token_id" for role in _ROLES)
     ids = {key: numbered[key] for key in keys if numbered.get(key) is not None}
     template = named.get("chat_template")

@@ -53,17 +53,17 @@ def export_hf(origin: Origin, config: Config, output: Path) -> TransformersExpor
 
 def _from_its_checkpoint(model: ModelConfig) -> tuple[Inherited, int]:
     """What a pretrained model says of its tokens, and the most that it can read."""
+    source, longest = Inherited(), model.context
     if not model.pretrained:
-        return Inherited(), model.context
+        return source, longest
     try:
         checkpoint = Repository(model.pretrained)
+        if model.positions == "rotary":  # A run keeps learned positions for its own context alone.
+            longest = architectures.read(checkpoint).longest
         source = written_tokenizers.inherited(checkpoint)
-        longest = architectures.read(checkpoint).longest
     except InputError as error:
         warn(
-            f"The export goes without the chat template and the special tokens' roles of "
+            "The export goes without the chat template and the special tokens' roles of "
             f"{model.pretrained}. {error}"
         )
-        return Inherited(), model.context
-    # A run keeps the learned positions of its own context alone.
-    return source, longest if model.positions == "rotary" else model.context
+    return source, longest
