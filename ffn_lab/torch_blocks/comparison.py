@@ -10,7 +10,6 @@ import torch
 
 from ffn_lab.backend import torch_private
 from ffn_lab.errors import first_line
-from ffn_lab.system import plugins
 from ffn_lab.torch_blocks import graphs, tensors
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ def differences(
             theirs, draws = _in_pytorch(module, x, inputs, direction, [*before])
         except (RuntimeError, IndexError) as error:
             cause = f"it fails in PyTorch itself: {first_line(error)}"
-            raise graphs.refusal(module, cause, plugins.line_of(error)) from error
+            raise graphs.refusal(module, cause, graphs.line_of(error)) from error
         _check_keeps_nothing(module, x, inputs)
     with tf.device("CPU"):  # A GPU may round its matmuls to TF32.
         ours = _in_keras(block, before, x, ids, direction, training, iter(draws))

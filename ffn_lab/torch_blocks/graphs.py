@@ -6,6 +6,7 @@ import inspect
 import io
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -81,12 +82,12 @@ def export(module: torch.nn.Module, shape: Shape, *, training: bool, with_tokens
             program = _lowered(traced)
         except symbolic_shapes.GuardOnDataDependentSymNode as error:
             cause = f"its control flow or a shape depends on the data. {_ON_DATA}"
-            raise refusal(module, cause, plugins.line_of(error)) from error
+            raise refusal(module, cause, line_of(error)) from error
         except TranslationError:
             raise
         except Exception as error:
             cause = f"torch.export fails with {type(error).__name__}: {first_line(error)}"
-            raise refusal(module, cause, plugins.line_of(error)) from error
+            raise refusal(module, cause, line_of(error)) from error
     return _read(
         module, program, traced.state_dict | traced.constants, [n for n, _ in noted.values]
     )
@@ -97,6 +98,14 @@ def refusal(module: torch.nn.Module, cause: str, line: Line | None = None) -> Tr
         f"The lab cannot translate {type(module).__name__} from PyTorch: {cause}."
         + plugins.pointing_at(line)
     )
+
+
+def line_of(error: BaseException) -> Line | None:
+    """The plug-in's. If it only registers a library's class, that class's own line."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    own = (frame for frame in frames if frame.name in ("forward", "__init__"))
+    outside = (frame for frame in own if not frame.filename.startswith(torch.__path__[0]))
+    return plugins.line_of(error) or next(((f.filename, f.lineno) for f in outside), None)
 
 
 @contextlib.contextmanager

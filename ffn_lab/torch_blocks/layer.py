@@ -1,9 +1,8 @@
 """The Keras layer that stands in for a user's `torch.nn.Module`."""
 
-import contextlib
 import inspect
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import keras
@@ -12,9 +11,10 @@ import tensorflow as tf
 import torch
 from keras import ops
 
-from ffn_lab.errors import TranslationError
+from ffn_lab.errors import InputError, TranslationError, first_line
 from ffn_lab.layers import notes
 from ffn_lab.layers.parts import Shape, Tensor
+from ffn_lab.system import plugins
 from ffn_lab.torch_blocks import comparison, graphs, operations, running, tensors
 from ffn_lab.torch_blocks.graphs import Graph, Step
 
@@ -105,9 +105,8 @@ class TorchBlock(keras.layers.Layer):
         self.arguments = lambda: kwargs  # As an attribute, Keras would wrap it and its lists.
 
     def build(self, input_shape: Shape) -> None:
-        with _seeded():
-            module = self.module_class(input_shape[-1], self.hidden, **self.arguments())
-        self.source = source = _Source(module.float().cpu(), input_shape, self.wants_tokens)
+        module = self._made(input_shape[-1])
+        self.source = source = _Source(module, input_shape, self.wants_tokens)
         both = [source.graph(source.first_shape, training) for training in (False, True)]
         names = {id(tensor): name for name, tensor in reversed(source.tensors.items())}
         self.linears: list[keras.layers.Dense] = []
@@ -128,6 +127,19 @@ class TorchBlock(keras.layers.Layer):
                 )
         if any(step.key in operations.DRAWS for graph in both for step in graph.steps):
             self.seeds = keras.random.SeedGenerator()
+
+    def _made(self, width: int) -> torch.nn.Module:
+        """The builder has seeded `random` from the run's seed and the layer's place."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(random.getrandbits(63))
+            try:
+                return self.module_class(width, self.hidden, **self.arguments()).float().cpu()
+            except Exception as error:
+                given = [width, self.hidden, *(f"{k}={v!r}" for k, v in self.arguments().items())]
+                raise InputError(
+                    f"{self.module_class.__name__}({', '.join(map(str, given))}) cannot be made: "
+                    f"{first_line(error)}." + plugins.pointing_at(graphs.line_of(error))
+                ) from error
 
     def _add_dense(self, weight: Any, bias: Any, names: dict[int, str]) -> None:
         held = [weight] if bias is None else [weight, bias]
@@ -222,11 +234,3 @@ def _linear_tensors(graph: Graph, step: Step) -> tuple[Any, Any]:
     """The weight and the bias, if the step is a linear map. A computed one stays a node."""
     _, weight, bias = (*step.node.args, None)[:3] if step.key == "linear" else (None, None, None)
     return graph.tensors.get(weight, weight), graph.tensors.get(bias, bias)
-
-
-@contextlib.contextmanager
-def _seeded() -> Iterator[None]:
-    """The builder has seeded `random` from the run's seed and the layer's place."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(random.getrandbits(63))
-        yield

@@ -66,3 +66,25 @@ def test_a_wide_arm_gets_a_multiple_of_8_unless_that_misses_the_budget(amount, i
     model = matching.match({"residual": ARMS["residual"]}, "params", amount)[0]["residual"]
     assert model.width > 256 and (model.width % 8 == 0) == is_round
     assert cost.measure(model, SPEC).params == pytest.approx(amount, rel=0.02)
+
+
+def test_a_block_that_halves_its_units_also_builds_at_other_widths():
+    @layers.register_block("in_halves")
+    class InHalves(keras.layers.Layer):
+        def __init__(self, hidden, **kwargs):
+            super().__init__(**kwargs)
+            self.up = keras.layers.Dense(hidden)
+
+        def build(self, shape):
+            self.down = keras.layers.Dense(shape[-1])
+
+        def call(self, x):
+            gate, up = keras.ops.split(self.up(x), 2, -1)
+            return self.down(gate * up)
+
+    plain = ARMS["residual"][0].at_width(44)
+    arms = {"ffn": (plain, SPEC), "mine": (plain.model_copy(update={"block": "in_halves"}), SPEC)}
+    mine = matching.match_blocks(arms, "params", may_lead=False)[0]["mine"]
+    sizes = [cost.measure(mine.at_width(width), SPEC).params for width in range(44, 49)]
+    assert sizes == sorted(sizes)
+    assert sizes[0] == pytest.approx(cost.measure(plain, SPEC).params, rel=0.01)

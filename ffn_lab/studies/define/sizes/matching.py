@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import functools
+import math
 from collections.abc import Iterable, Mapping
 
 from ffn_lab.config import ModelConfig
@@ -28,6 +29,7 @@ class _Sizer:
         self.shared = 0  # The part of a size that the tolerance leaves out.
         self.width = model.widths[0]
         self.most = _MAX_WIDTH
+        self._step = 1  # Between the widths that are known to build.
         self.size = functools.cache(self._size)
 
     def at(self, width: int) -> ModelConfig:
@@ -47,10 +49,11 @@ class _Sizer:
 
     def _nearest_that_builds(self, amount: int) -> int:
         """A user's block may split or group its units, and so build only at round numbers."""
-        for step in (1, 2, 4) if self._model.plugin_parts else ():
+        while self._model.plugin_parts and self._step < 8:
             with contextlib.suppress(InputError):
-                return self._nearest(amount, step)
-        return self._nearest(amount, 8 if self._model.plugin_parts else 1)
+                return self._nearest(amount, self._step)
+            self._step *= 2
+        return self._nearest(amount, self._step)
 
     def _nearest(self, amount: int, step: int) -> int:
         if self.size(self.width) == amount:
@@ -90,7 +93,10 @@ class _HiddenSizer(_Sizer):
     def at(self, width: int) -> ModelConfig:
         first = self._model.expansions[0] if width == self.width else width / self._hidden_at_1
         each = tuple(float(f"{first * ratio:.7g}") for ratio in self._ratios)
-        return self._model.model_copy(update={"expansion": each if each[1:] else each[0]})
+        changes: dict[str, object] = {"expansion": each if each[1:] else each[0]}
+        if self._model.size_multiple % self._step:  # µP and the checks build it at other widths.
+            changes["multiple_of"] = math.lcm(self._model.size_multiple, self._step)
+        return self._model.model_copy(update=changes)
 
     def nearest(self, amount: int) -> int:
         """A whole search builds a dozen models, and most blocks' sizes lie on a line."""
