@@ -49,5 +49,7 @@ def with_readable(results: Results) -> Results:
             "rivals": [*map(rival, results.rivals or ())] or None,
             "challenger": results.challenger and lines[results.challenger],
             "challengers": challengers or None,
+            "laws": [law.model_copy(update={"name": lines[law.name]}) for law in results.laws or ()]
+            or None,
         }
     )

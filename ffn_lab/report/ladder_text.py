@@ -68,13 +68,13 @@ def further_findings(results: Results) -> list[str]:
 
 def _on_the_clock(name: str, rivals: list[Rival]) -> str | None:
     clauses = [
-        f"{times(rival.time_multiplier)} for {rival.name}"
+        f"{rival.name} trains {times(rival.time_multiplier)} as long"
         for rival in rivals
         if rival.time_multiplier and not rival.series
     ]
     if not clauses:
         return None
-    return f"The time to reach the score of {name}, over its own, is {either(clauses, 'and')}."
+    return f"To reach the same score as {name}, {either(clauses, 'and')}."
 
 
 def _after_longer(name: str, rivals: list[Rival]) -> str | None:
