@@ -15,6 +15,7 @@ import yaml
 
 from ffn_lab import api
 from ffn_lab.config import precedence
+from ffn_lab.config.kinds import TASKS
 from ffn_lab.errors import InputError
 from ffn_lab.report import study_text
 from ffn_lab.store.results import ArmResult
@@ -219,7 +220,8 @@ def test_a_dry_run_plans_and_writes_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", sorted(path.stem for path in (precedence.CONFIGS / "studies").glob("*.yaml"))
+    "name",
+    sorted({path.stem for path in (precedence.CONFIGS / "studies").glob("*.yaml")} - {*TASKS}),
 )
 def test_each_shipped_study_runs_at_a_tiny_size(name, tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)

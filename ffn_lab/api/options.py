@@ -34,8 +34,8 @@ OPTIONS = {
     "model": Option(
         "NAME",
         "mlp, plain, residual (the default on tables and vectors), mixer (the default), "
-        "mixer_long, transformer (the default on text), llama, linear, trees, or a published size: "
-        "mixer_s32, mixer_s16, mixer_b32, mixer_b16 or mixer_l16.",
+        "mixer_long, transformer (the default on text), llama, linear, trees, bare (the default on "
+        "a task), or a published size: mixer_s32, mixer_s16, mixer_b32, mixer_b16 or mixer_l16.",
     ),
     "settings": Option(
         "KEY=VALUE", "Settings of docs/settings.md, such as model.width.", repeated_as="set"
@@ -80,6 +80,9 @@ OPTIONS = {
         "trains for each, which gives the points for a scaling law.",
     ),
     "quick": Option("", "Use one small size, at one length of training."),
+    "why": Option(
+        "", "Also measure how each block stores facts, fits a curve and learns a parity."
+    ),
     "rivals": Option(
         "A,B,...", "The blocks to beat, as names or Python files. The default is gelu,swiglu,relu2."
     ),
@@ -139,8 +142,8 @@ OPTIONS = {
     "dataset": Option(
         "NAME|PATH",
         "A folder of images, IDX files or texts; a .csv, .tsv, .parquet, .npz, .txt or .jsonl "
-        "file; digits; or a data set of TensorFlow Datasets. The default is fashion_mnist, or "
-        "tiny_shakespeare for a language model.",
+        "file; digits; task:facts, task:smooth or task:parity; or a data set of TensorFlow "
+        "Datasets. The default is fashion_mnist, or tiny_shakespeare for a language model.",
         "data.dataset",
     ),
     "target": Option("COLUMN", "The column of a table to predict.", "data.target"),

@@ -14,7 +14,7 @@ from ffn_lab.store.answers import Listing, RunReport
 from ffn_lab.store.base import Json
 from ffn_lab.store.results import Results
 from ffn_lab.store.study import DryRun
-from ffn_lab.studies.define.challenge import Challenge
+from ffn_lab.studies.define.challenge import Challenge, OnALadder
 from ffn_lab.studies.define.leaderboard import Ranking
 from ffn_lab.studies.define.request import COMPARE, Request
 
@@ -22,7 +22,10 @@ _ALL_STUDIES = (
     *("config", "seeds", "max_seeds", "dry_run", "jobs", "together", "ray", "reuse"),
     *("workdir", "plugins", "resume"),
 )
-_ON_A_LADDER = ("quick", "ladder", "hours", "sizes", "data_per_param", "model", *_ALL_STUDIES)
+_ON_A_LADDER = (
+    *("quick", "why", "ladder", "hours", "sizes", "data_per_param", "model"),
+    *_ALL_STUDIES,
+)
 
 
 @Command(
@@ -112,7 +115,7 @@ def compare(
     help={
         "study": "A YAML file (see docs/studies.md), or one of ladder, depth, width_vs_depth, "
         "expansion, activation, gating, norm, token_mixing, pixel_shuffle, memorization, "
-        "ffn_in_transformer, attention_vs_mixer, experts and balancing."
+        "ffn_in_transformer, attention_vs_mixer, experts, balancing, facts, smooth and parity."
     },
     examples="""
     ablate gating --dry_run
@@ -210,6 +213,6 @@ def fit_scaling_law(
 
 
 def _run(request: Request) -> Results | DryRun:
-    from ffn_lab.studies.run import commands
+    from ffn_lab.studies.run import commands, why
 
-    return commands.run(request)
+    return why.run(request) if isinstance(request, OnALadder) else commands.run(request)

@@ -10,7 +10,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from ffn_lab.errors import InputError
 
 ARRAY_SUFFIXES = (".npz", ".npy")
 DEFAULT_TEXT, FINEWEB = "tiny_shakespeare", "fineweb_edu"
+TaskName = Literal["facts", "smooth", "parity"]
+TASKS: tuple[TaskName, ...] = get_args(TaskName)
+TASK_PREFIX, FACT_VALUES = "task:", 64
 _TEXT_FORMS = {
     "plain": (".txt", ".text", ".md", ".rst"),
     "lines": (".jsonl", ".ndjson", ".json"),
@@ -69,6 +72,11 @@ def names_fineweb(dataset: object) -> bool:
     """A user's own folder of that name stays theirs."""
     name = str(dataset).strip().lower().replace("-", "_").partition(":")[0]
     return name == FINEWEB and not os.path.exists(str(dataset))
+
+
+def task_named(dataset: object) -> TaskName | None:
+    name = str(dataset).strip().lower()
+    return next((task for task in TASKS if name == TASK_PREFIX + task), None)
 
 
 def is_about_the_data(file: Path) -> bool:
@@ -129,8 +137,10 @@ def is_arrays(dataset: object) -> bool:
 
 
 def kind_of(dataset: object, has_target: bool = False) -> str:
-    """text, table, vectors, signals, colour or images. JSON lines with a target are a table."""
-    if has_target and is_table(dataset):
+    """text, table, vectors, signals, colour, images, or a task's name."""
+    if task := task_named(dataset):
+        return task
+    if has_target and is_table(dataset):  # JSON lines with a target are a table.
         return "table"
     if names_a_text(dataset) or _holds_texts(dataset):
         return "text"

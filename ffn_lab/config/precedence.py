@@ -6,7 +6,7 @@ what the user gave.
 
 from pathlib import Path
 
-from ffn_lab.config.kinds import kind_of
+from ffn_lab.config.kinds import TASKS, kind_of
 from ffn_lab.config.model import SEES_LATER_TOKENS, TREES
 from ffn_lab.config.schema import Config
 from ffn_lab.config.settings import Settings, read, validate
@@ -57,6 +57,8 @@ def preset(name: object, kind: str = "images") -> Settings:
 
 
 def default_model(kind: str) -> str:
+    if kind in TASKS:
+        return "bare"
     return {"text": "transformer", "table": "residual", "vectors": "residual"}.get(kind, "mixer")
 
 

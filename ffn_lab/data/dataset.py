@@ -64,6 +64,7 @@ class Source:
     offsets: tuple[float, ...] = ()  # What has been taken off each channel of an array.
     tones: Tones | None = None
     is_nameless: bool = False  # Whether its format has no place for the classes' names.
+    is_learned_by_heart: bool = False  # Whether it is scored on the examples that it trains on.
     units: np.ndarray | None = None  # Each row's group or time.
     notes: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()

@@ -39,6 +39,8 @@ def divided(source: Source, config: DataConfig, as_numbers: Callable[[], Split])
 
     `as_numbers` gives the source's training split as a model would read it.
     """
+    if source.is_learned_by_heart:
+        return Division(source.train, source.train, source.train, keeps_repeats=True)
     plain = splits.three(source, config)
     if not _has_copies_apart(plain, config):
         return Division(*plain)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ffn_lab.config import DataConfig
-from ffn_lab.config.kinds import DEFAULT_TEXT, is_arrays, is_table, text_form
-from ffn_lab.data import arrays, held_out, repeats, statistics, targets
+from ffn_lab.config.kinds import DEFAULT_TEXT, TASK_PREFIX, is_arrays, is_table, text_form
+from ffn_lab.data import arrays, held_out, repeats, statistics, targets, tasks
 from ffn_lab.data.dataset import Dataset, Source, Tokenizer
 from ffn_lab.data.images import folder as image_folder
 from ffn_lab.data.images import idx
@@ -162,6 +162,10 @@ def _tfds(wanted: Wanted) -> Source:
 
 
 SOURCES = {
+    "task": Entry(
+        lambda wanted: wanted.name.startswith(TASK_PREFIX),
+        lambda wanted: tasks.load(wanted.name, wanted.config.train_examples),
+    ),
     "arrays": Entry(
         lambda wanted: wanted.path.is_file() and is_arrays(wanted.name),
         lambda wanted: arrays.load(wanted.path, wanted.config, wanted.known),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from ffn_lab.errors import either
-from ffn_lab.report import figures, ladder_text, pages, study_notes, tables
+from ffn_lab.report import figures, ladder_text, pages, study_notes, tables, tasks
 from ffn_lab.report.block_names import readable, with_readable
 from ffn_lab.report.study_text import Table
 from ffn_lab.store import files
@@ -50,6 +50,7 @@ def write(path: Path, results: Results, board: Leaderboard) -> None:
         ranking=table(board),
         by_size=_by_size(board),
         method=caption,
+        tasks=tasks.write(path, results.tasks),
         ladder=ladder_text,
         notes=study_notes,
     )
@@ -86,7 +87,9 @@ def table(board: Leaderboard) -> Table:
 
     header = ["place", "tied", "block", "loss", f"minus {readable(board.baseline)}'s"]
     letters = _letters(board)
-    return [*header, "compute multiplier", "time multiplier"], [
+    header += ["compute multiplier", "time multiplier"]
+    done = [task for task in tasks.WORDS if any(task in (b.tasks or ()) for b in board.blocks)]
+    return [*header, *(tasks.WORDS[task].column for task in done)], [
         [
             "–".join(map(str, dict.fromkeys(block.ranks))) if block.ranks else "none",
             letters[block.name],
@@ -95,6 +98,12 @@ def table(board: Leaderboard) -> Table:
             _ranged(block.gap, "+z.3f") if block.gap else "",
             times(block, block.compute_multiplier, block.withheld),
             times(block, block.time_multiplier, block.time_withheld),
+            *(
+                tasks.cell(task, block.tasks[task])
+                if block.tasks and task in block.tasks
+                else "n/a"
+                for task in done
+            ),
         ]
         for block in board.blocks
     ]

@@ -16,6 +16,8 @@ def show(proposal: Proposal, reused: Mapping[str, int]) -> DryRun:
         say(line)
     for caution in plan.data_cautions:
         warn(caution)
+    for block, cause in plan.absent.items():
+        say(f"{block} cannot take part. {cause}.")
     if plan.checks:
         passes = "pass" if plan.screening else "passes"
         say(f"{either(plan.challengers, 'and')} {passes} the checks: {', '.join(plan.checks)}.")

@@ -18,6 +18,7 @@ from ffn_lab.report import (
     study_notes,
     study_text,
     tables,
+    tasks,
 )
 from ffn_lab.store import files
 from ffn_lab.store.results import Results
@@ -78,6 +79,7 @@ def write(path: Path, results: Results) -> None:
         ladder=ladder_text,
         ladder_tables=ladder_tables,
         guide=guide,
+        tasks=tasks.write(path, results.tasks),
         title=results.study,
         results=results,
         figures={name: pngs.get(name) for name in drawn},
@@ -97,6 +99,9 @@ def show(path: Path, results: Results) -> None:
         return
     show_table(*study_text.arms_table(results))
     say("")
+    if results.tasks and not results.rivals:
+        say(f"{_answer(results)}\n{study_notes.effort(results)}\nReport: {path / 'report.html'}")
+        return
     if results.challengers:
         show_table(*ladder_tables.screening_table(results))
         say("")
@@ -112,6 +117,7 @@ def show(path: Path, results: Results) -> None:
                 "",
                 _answer(results),
                 *ladder_text.further_findings(results),
+                *map(tasks.sentence, results.tasks or ()),
                 *study_notes.cautions(results),
             ]
         )
@@ -122,6 +128,8 @@ def show(path: Path, results: Results) -> None:
 
 
 def _answer(results: Results) -> str:
+    if results.tasks and not results.rivals:
+        return tasks.sentence(results.tasks[0])
     return (ladder_text if results.rivals else study_text).answer(results)
 
 

@@ -77,6 +77,10 @@ class Folder:
             raise InputError("--resume needs --workdir=DIR, the folder to go on with.")
         return cls.existing(workdir)
 
+    @property
+    def has_begun(self) -> bool:
+        return (self.path / self.MARKER).is_file()
+
     def check_unused(self) -> None:
         files.check_writable(self.path, "--workdir")
         for kind in (RunFolder, StudyFolder):
@@ -118,7 +122,7 @@ _OUR_NAMES = (
     *("trials", "results.json", "results.csv", "results.md", "results.tex", "report.html"),
     *("study.yaml", "figures", "probes.jsonl", "inspect.html", "inspect.json", "parts.json"),
     *("tokenizer.json", "units.csv", "trained_on.npy", "trained_on.json", "trained_on"),
-    *("plugin_outputs.json", "speeds.json", "leaderboard.json"),
+    *("plugin_outputs.json", "speeds.json", "leaderboard.json", "why"),
 )
 
 
@@ -147,10 +151,6 @@ class RunFolder(Folder):
         if tokenizer:
             files.write_text(self.tokenizer, tokenizer)
         files.write_record(self.path / "data.json", spec)
-
-    @property
-    def has_begun(self) -> bool:
-        return (self.path / self.MARKER).is_file()
 
     @property
     def has_weights(self) -> bool:
@@ -286,6 +286,9 @@ class StudyFolder(Folder):
 
     def trial(self, name: str) -> RunFolder:
         return RunFolder(self.path / "trials" / name)
+
+    def task(self, name: str) -> "StudyFolder":
+        return StudyFolder(self.path / "why" / name)
 
     def share_trained_on(self, name: str) -> None:
         """Keep a trial's hashes once, for all the trials that trained on the same examples."""

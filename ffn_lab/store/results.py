@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
+from ffn_lab.config.kinds import TaskName
 from ffn_lab.store.base import Omitted, Real, Record, Stored
 from ffn_lab.store.run import BlockHealth, Metric, Size, SplitName
 from ffn_lab.store.study import LadderName, Rung
@@ -209,6 +210,21 @@ class Place(Record):
     trials: int
 
 
+class TaskScore(Record):
+    """One block on a task with a known answer: its figure, and the curve that gives it."""
+
+    name: str
+    figure: Quantity | None = None  # Bits for each parameter, a slope, or a number of examples.
+    x: list[float] = Field(default_factory=list)
+    y: list[float] = Field(default_factory=list)
+
+
+class TaskResult(Record):
+    task: TaskName
+    blocks: list[TaskScore]
+    absent: dict[str, str]  # The blocks that cannot take part, with the cause.
+
+
 class Standing(Record):
     """One block of a leaderboard. Its lists have an entry for each size."""
 
@@ -223,6 +239,7 @@ class Standing(Record):
     withheld: Withheld | None
     time_multiplier: Quantity | None
     time_withheld: Withheld | None
+    tasks: Omitted[dict[TaskName, Quantity | None]] = None  # Those that it has taken part in.
 
 
 class Leaderboard(Stored):
@@ -276,3 +293,4 @@ class Results(Stored):
     screening_seeds: Omitted[list[int]] = None  # Of each of their rounds.
     checks: Omitted[list[str]] = None
     leaderboard: Omitted[Leaderboard] = None
+    tasks: Omitted[list[TaskResult]] = None  # Of a task's own study, or of --why.

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from pydantic import Field, JsonValue
 
 from ffn_lab.config import Config, settings
+from ffn_lab.config.kinds import TaskName
 from ffn_lab.store.base import Json, Omitted, Record, Stored
 from ffn_lab.store.run import Metric, Size, SplitName
 
@@ -155,6 +156,12 @@ class Plan(Stored):
     screening: list[Halving] = Field(default_factory=list)  # If there are several.
     checks: Omitted[list[str]] = None  # Those that the challengers' blocks have passed.
     published: Omitted[Published] = None
+    task: Omitted[TaskName] = None  # Then it reports that task's figure for each block.
+    absent: dict[str, str] = Field(default_factory=dict)  # Why a block cannot take part in it.
+
+    @property
+    def asks_why(self) -> bool:
+        return "--why" in self.command
 
     @property
     def least_seeds(self) -> int:

@@ -87,7 +87,7 @@ def halves(config: Config, cluster: Cluster) -> int:
         is_large = size * model.window * model.width >= _LEAST_VALUES_TO_HALVE
         gains = is_large and size % 2 == 0 and model.width <= _WIDEST_TO_HALVE
     else:
-        gains = model.stem == "patches" and size >= _LEAST_TO_HALVE
+        gains = model.stem == "patches" and model.patch_count > 1 and size >= _LEAST_TO_HALVE
     return 2 if gains else 1
 
 

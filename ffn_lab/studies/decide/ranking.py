@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ffn_lab.store.results import Leaderboard, Quantity, Rival, Standing
+from ffn_lab.store.results import Leaderboard, Quantity, Rival, Standing, TaskResult
 from ffn_lab.store.run import SplitName
 from ffn_lab.studies.decide import rounds, stats
 from ffn_lab.studies.decide.state import StudyState
@@ -22,7 +22,11 @@ _ALPHA = 0.6 * rounds.ALPHA
 
 
 def of(
-    state: StudyState, split: SplitName, rivals: Sequence[Rival], devices: list[str]
+    state: StudyState,
+    split: SplitName,
+    rivals: Sequence[Rival],
+    devices: list[str],
+    tasks: Sequence[TaskResult] = (),
 ) -> Leaderboard:
     seeds = min(arm.seeds for arm in state.arms)
     lines = {name: arms for (name, _), arms in state.lines.items()}
@@ -58,6 +62,7 @@ def of(
             withheld=rival.withheld if rival else None,
             time_multiplier=rival.time_multiplier if rival else None,
             time_withheld=rival.time_withheld if rival else None,
+            tasks={t.task: b.figure for t in tasks for b in t.blocks if b.name == name} or None,
         )
 
     first = [arm.arm for arm in lines[baseline]]

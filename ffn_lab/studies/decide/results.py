@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import JsonValue
 
 from ffn_lab.config import settings
+from ffn_lab.config.kinds import TASKS
 from ffn_lab.store.folders import RunFolder, StudyFolder
 from ffn_lab.store.results import (
     ArmResult,
@@ -29,7 +30,7 @@ from ffn_lab.store.results import (
 )
 from ffn_lab.store.run import MEASURES, BlockHealth, Metric, Outcome, SplitName, Summary
 from ffn_lab.store.study import Plan, Stamp, Trial
-from ffn_lab.studies.decide import ladder, observed, ranking, rounds, scaling_law, stats
+from ffn_lab.studies.decide import ladder, observed, ranking, rounds, scaling_law, stats, tasks
 from ffn_lab.studies.decide.arms import ArmTrials
 from ffn_lab.studies.decide.state import StudyState, is_complete
 from ffn_lab.studies.decide.stats import Reading, Readings
@@ -67,6 +68,8 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         for (i, j), gap in zip(plan.contrasts, state.gaps, strict=True)
     ]
     rivals = ladder.rivals(state, split, differences, speeds.rounds)
+    why = [gather(own) for own in map(folder.task, TASKS) if own.has_begun]
+    figures = [task for study in why for task in study.tasks or ()]
     return Results(
         status="finished" if is_finished else "incomplete",
         study=plan.name,
@@ -108,9 +111,10 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         challengers=_challengers(state, rivals) or None,
         screening_seeds=[halving.seeds for halving in plan.screening] or None,
         checks=plan.checks,
-        leaderboard=ranking.of(state, split, rivals, sorted({on for _, on in places}))
+        leaderboard=ranking.of(state, split, rivals, sorted({on for _, on in places}), figures)
         if plan.is_ranked
         else None,
+        tasks=[tasks.of(plan.task, plan, arms)] if plan.task else figures or None,
     )
 
 

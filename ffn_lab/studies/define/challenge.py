@@ -57,6 +57,7 @@ class OnALadder(Request, abc.ABC):
     quick: bool = False
     ladder: str | None = None
     hours: float | None = None
+    why: bool = False
     registered: Sequence[Part] = ()  # What the plug-ins hold. Only a worker can tell.
 
     def __post_init__(self) -> None:
@@ -127,6 +128,7 @@ class OnALadder(Request, abc.ABC):
     def command_with(self, flags: list[str]) -> list[str]:
         words = [self.name, *map(str, self.blocks), *flags]
         words += ["--quick"] if self.quick else []
+        words += ["--why"] if self.why else []
         words += [f"--ladder={self._named_ladder}"] if self._named_ladder else []
         others = [f"--plugin={file}" for file in self.plugins if file not in self.files]
         return ["python", "run.py", *words, *self.flags(self.everything), *others]

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from ffn_lab.config import Config, precedence, settings, yaml_text
 from ffn_lab.config.fields import NonNegative, Number, Positive, Section, Sizes, Word
+from ffn_lab.config.kinds import TaskName, task_named
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, suggestion
 from ffn_lab.pretrained import architectures
@@ -22,6 +23,9 @@ from ffn_lab.studies.define.sizes import parsing
 from ffn_lab.studies.define.sizes.parsing import Budget
 
 MAX_ARMS, MAX_OVER_SIZES = 100, 200
+# What the study of each task varies, beside the block.
+_VARIED = {"facts": "data.train_examples", "smooth": "model.block_args.hidden"}
+_VARIED["parity"] = "train.learning_rate"
 MAX_SEEDS = 1000
 DEFAULT_SEEDS = 5
 # That of the RMSE is a share of the target's standard deviation.
@@ -77,6 +81,7 @@ class Options(Section):
     ladder: Annotated[LadderName, Word] | None = None
     longer: Annotated[int, Number, Field(ge=2, le=100)] | None = None
     ranked: bool = False
+    task: Annotated[TaskName, Word] | None = None
 
 
 @dataclass(frozen=True)
@@ -194,6 +199,8 @@ class _Reader:
                 "a leaderboard needs a ladder, metric: loss, contrasts: first, and one length "
                 "of training.",
             )
+        if options.task:
+            self.check_task(options.task, options, groups)
         if options.sizes or options.data_per_param or options.ladder or options.longer:
             groups = self.ladder(options, groups, given)
         arms = _with_one_head(tuple(itertools.chain(*groups)))
@@ -201,9 +208,8 @@ class _Reader:
             arms = tuple(self.in_folds(arm, options.folds) for arm in arms)
         size = len(groups[0])
         contrasts = tuple((i + at, j + at) for at in range(0, len(arms), size) for i, j in pairs)
-        if (len(arms) > MAX_ARMS and not options.sizes) or len({arm.name for arm in arms}) < len(
-            arms
-        ):
+        is_too_many = len(arms) > MAX_ARMS and not (options.sizes or options.task)
+        if is_too_many or len({arm.name for arm in arms}) < len(arms):
             raise InputError(f"repeat needs different values, and at most {MAX_ARMS} arms in all.")
         try:
             budget = None if options.sizes else parsing.parse_budget(options.budget)
@@ -241,6 +247,18 @@ class _Reader:
             )
             for rung in rungs
         ]
+
+    def check_task(self, task: TaskName, options: Options, groups: list[tuple[Arm, ...]]) -> None:
+        metric = {"facts": "loss", "smooth": "rmse", "parity": "accuracy"}[task]
+        is_plain = not (options.sizes or options.folds or groups[1:]) and options.budget == "none"
+        for arm in groups[0]:
+            fits = task_named(arm.config.data.dataset) == task and options.metric == metric
+            if not (is_plain and fits and arm.factors.keys() == {"arm", _VARIED[task]}):
+                raise InputError(
+                    f"The study of this task needs task:{task} as its data, metric: {metric}, "
+                    f"arms, and a grid of {_VARIED[task]}. Leave out any other data, and sizes, "
+                    "folds, repeat and budget."
+                )
 
     def in_folds(self, arm: Arm, folds: int) -> Arm:
         if arm.fixed & {"data.fold", "data.folds"}:
@@ -314,9 +332,10 @@ class _Reader:
         ):
             raise self.refuse(self.lines["grid"], "grid takes lines such as `model.depth: [2, 8]`.")
         count = max(1, len(listed)) * math.prod(map(len, grid.values()))
-        if not 2 <= count <= MAX_ARMS:
+        most = MAX_OVER_SIZES if tree.get("task") else MAX_ARMS
+        if not 2 <= count <= most:
             raise InputError(
-                f"A study needs 2 to {MAX_ARMS} arms, under arms or grid. This one has {count:,}."
+                f"A study needs 2 to {most} arms, under arms or grid. This one has {count:,}."
             )
         arms: list[Arm] = []
         points = itertools.product(*grid.values())

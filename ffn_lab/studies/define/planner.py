@@ -14,7 +14,7 @@ from ffn_lab.store.run import Metric
 from ffn_lab.store.spec import DataSpec
 from ffn_lab.store.study import ArmPlan, Machine, Plan, Proposal
 from ffn_lab.studies.decide import screening
-from ffn_lab.studies.define import digests, fairness, texts, unchanged
+from ffn_lab.studies.define import digests, fairness, tasks, texts, unchanged
 from ffn_lab.studies.define.definition import DEFAULT_MARGIN, Arm, Study
 from ffn_lab.studies.define.sizes import assigning, ladders, matching
 from ffn_lab.system import environment
@@ -56,7 +56,7 @@ def propose(
     if study.is_outline:
         session = texts.Outlining(session.cluster)
     checks = _check_blocks(study, session)
-    study = fairness.settled(study, session)
+    study, absent = tasks.settled(fairness.settled(study, session), session)
     configs = {arm.name: settings.replace(arm.config, shared) for arm in study.arms}
     data, default = session.dataset(study.arms[0].config)
     if study.arms[0].config.data.dataset is None:  # Which one it is may depend on the network.
@@ -154,6 +154,8 @@ def propose(
         challengers=study.challengers,
         screening=screening.schedule(len(study.challengers)),
         checks=checks,
+        task=study.options.task,
+        absent=absent,
     )
     lines = [line for lines, _ in seen.values() for line in lines]
     shards = {name: fineweb.shards(name) for name in {a.config.data.dataset or "" for a in arms}}

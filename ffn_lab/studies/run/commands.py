@@ -41,7 +41,7 @@ def run(request: Request) -> Results | DryRun:
 
 def report(path: PathLike, split: str | None) -> Results | RunReport:
     if Path(path, StudyFolder.MARKER).expanduser().exists():
-        return _report(StudyFolder.existing(path), split_name(split) if split else None)
+        return reported(StudyFolder.existing(path), split_name(split) if split else None)
     return run_report.write(RunFolder.existing(path))
 
 
@@ -173,15 +173,7 @@ def _complete(
     has_work: bool = True,
 ) -> Results:
     say(f"Folder: {folder.path}")
-    words = [request.name]
-    if request.reuse is not None:
-        words.append(f"--reuse={request.reuse}")
-    if (together := grouping.asked(request.together)) is not None:
-        words.append(f"--together={together}")
-    if request.ray is not None:
-        words.append(f"--ray={request.ray}")
-        if request.jobs:
-            words.append(f"--jobs={request.jobs}")
+    words = words_to_resume(request)
     with advised(folder.path, request.plugins, *words):
         loop.run(plan, folder, executor, ledger)
         lacks_times = plan.ladder and not folder.speeds().rounds
@@ -193,13 +185,26 @@ def _complete(
             split == plan.split or (folder.path / split / "results.json").exists()
         ):
             study_report.write(_reports(folder, split), results.gather(folder, split))
-    gathered = _report(folder, shown)
+    gathered = reported(folder, shown)
     if gathered.status == "incomplete":
         advice = f"Fix the cause above, then run: {command(folder.path, request.plugins, *words)}"
         if all(outcome.status == "failed" for outcome in folder.outcomes().values()):
             raise RunError(f"Every trial failed. {advice}")
         warn(f"Some trials could not run. {advice}")
     return gathered
+
+
+def words_to_resume(request: Request) -> list[str]:
+    words = [request.name]
+    if request.reuse is not None:
+        words.append(f"--reuse={request.reuse}")
+    if (together := grouping.asked(request.together)) is not None:
+        words.append(f"--together={together}")
+    if request.ray is not None:
+        words.append(f"--ray={request.ray}")
+        if request.jobs:
+            words.append(f"--jobs={request.jobs}")
+    return words
 
 
 def _time_in_turns(plan: Plan, folder: StudyFolder, executor: Executor) -> None:
@@ -219,7 +224,7 @@ def _time_in_turns(plan: Plan, folder: StudyFolder, executor: Executor) -> None:
         warn(f"The blocks could not be timed side by side: {error}")
 
 
-def _report(folder: StudyFolder, split: SplitName | None) -> Results:
+def reported(folder: StudyFolder, split: SplitName | None) -> Results:
     gathered = results.gather(folder, split)
     path = _reports(folder, gathered.split)
     # The report that this one replaces may be of another split, and is then kept under its name.

@@ -11,6 +11,7 @@ from ffn_lab.store.folders import StudyFolder
 from ffn_lab.store.study import ArmPlan, Plan
 from ffn_lab.studies.decide import rounds
 from ffn_lab.studies.define import definition
+from ffn_lab.studies.define.challenge import OnALadder
 from ffn_lab.studies.define.definition import Arm, Study
 from ffn_lab.studies.define.request import COMPARE, Request, check_size
 from ffn_lab.system import hub, plugins
@@ -76,6 +77,8 @@ def amended(plan: Plan, folder: StudyFolder, request: Request) -> tuple[Plan, St
         "written": settings.as_json(asked.written),
         "arms": [_moved(arm, moved) for arm in plan.arms],
     }
+    if isinstance(request, OnALadder) and request.why and not plan.asks_why:
+        amendments["command"] = [*plan.command, "--why"]
     grown = _like_stored(request.checked(asked), plan) if has_grown else None
     return plan.model_copy(update=amendments), grown
 

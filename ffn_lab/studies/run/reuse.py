@@ -25,10 +25,11 @@ _BESIDE_THE_POINT = (
     *("runtime.device", "runtime.threads", "runtime.worker_timeout"),
 )
 _EARLIER = "earlier_"
-_TRIALS = ("trials", "*/trials", f"*/{_EARLIER}*/trials")
+_TRIALS = ("trials", "*/trials", f"*/{_EARLIER}*/trials", "why/*/trials", "*/why/*/trials")
 _OF_ITS_TRIALS = (
     "trials",
     "trained_on",
+    "why",
     "speeds.json",
     "leaderboard.json",
     *(f"results.{kind}" for kind in ("json", "csv", "md", "tex")),
@@ -136,7 +137,9 @@ class Ledger:
                 summary, spec, _ = copy.summary(), copy.spec(), (copy.parts(), copy.metrics())
                 if not isinstance(summary, Summary) or summary.status == "interrupted" or not spec:
                     return False
-                adopt(copy, trial, target.path, reused_from=source.path.parents[2].name)
+                study = source.path.parents[2]
+                study = study.parents[1] if study.parent.name == "why" else study
+                adopt(copy, trial, target.path, reused_from=study.name)
                 copy.path.rename(target.path)
         except (OSError, InputError):  # The other study was deleted or damaged: run the trial.
             return False
