@@ -77,11 +77,7 @@ def test_a_leaderboard_has_a_column_for_each_task_that_was_measured():
     slope = {"smooth": Quantity(value=-2, interval=(-2.5, -1.5))}
     blocks = [b.model_copy(update={"tasks": t}) for b, t in zip(board.blocks, [slope, None])]  # noqa: B905
     header, rows = leaderboard.table(board.model_copy(update={"blocks": blocks}))
-    assert [row[-1] for row in (header, *rows)] == [
-        "error's slope",
-        "−2.00 (−2.50 to −1.50)",
-        "n/a",
-    ]
+    assert [row[-1] for row in (header, *rows)] == ["error's slope", "−2.00", "n/a"]
 
 
 @pytest.mark.slow

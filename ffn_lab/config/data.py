@@ -24,7 +24,7 @@ from ffn_lab.config.fields import (
     Word,
     number,
 )
-from ffn_lab.config.kinds import is_arrays, names_a_text, table_form
+from ffn_lab.config.kinds import is_arrays, names_a_text, table_form, task_named
 from ffn_lab.config.model import SEES_LATER_TOKENS, ModelConfig
 
 VOCABULARIES = range(257, 1_000_001)  # A BPE starts from the bytes and a separator.
@@ -128,7 +128,7 @@ class DataConfig(Section):
         dataset, has_field = self.dataset, bool(self.text_field)
         if model.stem == "tokens":
             is_other = is_arrays(dataset) or dataset in ("digits", "fashion_mnist")
-            if is_other or table_form(dataset) in ("delimited", "workbook"):
+            if is_other or task_named(dataset) or table_form(dataset) in ("delimited", "workbook"):
                 raise ValueError(
                     "This model reads text. Give --dataset a text file, a folder of them, or a "
                     ".jsonl or Parquet file."

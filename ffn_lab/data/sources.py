@@ -164,7 +164,8 @@ def _tfds(wanted: Wanted) -> Source:
 SOURCES = {
     "task": Entry(
         lambda wanted: wanted.name.startswith(TASK_PREFIX),
-        lambda wanted: tasks.load(wanted.name, wanted.config.train_examples),
+        lambda wanted: tasks.load(wanted.name, wanted.config),
+        has_only_classes=False,
     ),
     "arrays": Entry(
         lambda wanted: wanted.path.is_file() and is_arrays(wanted.name),

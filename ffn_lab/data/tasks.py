@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ffn_lab.config import DataConfig
 from ffn_lab.config.kinds import FACT_VALUES, TASK_PREFIX, TASKS, task_named
 from ffn_lab.data.dataset import Source
 from ffn_lab.data.rows import InMemory, Split
@@ -12,10 +13,12 @@ BITS, RELEVANT_BITS = 40, [5, 17, 31]
 _HELD_OUT = 1000
 
 
-def load(name: str, examples: int | None) -> Source:
-    """With so many training `examples`. Fewer of them are the first of more."""
+def load(name: str, config: DataConfig) -> Source:
+    """It makes as many training examples as `data.train_examples` asks for."""
     if not (task := task_named(name)):
         raise InputError(f"There is no {name}. Use {either(TASK_PREFIX + t for t in TASKS)}.")
+    if config.target or config.task != "auto":
+        raise InputError(f"{name} has its own target. Leave out data.target and data.task.")
     draw, classes, usual = {
         "facts": (_facts, FACT_VALUES, 1000),
         "smooth": (_smooth, 0, 4096),
@@ -27,7 +30,7 @@ def load(name: str, examples: int | None) -> Source:
         return Split.whole(InMemory(inputs.astype(np.float32)), labels)
 
     named = name, "the lab", tuple(map(str, range(classes)))
-    train = split(0, examples or usual)
+    train = split(0, config.train_examples or usual)
     if task == "facts":
         note = "A fact cannot be guessed, so all three splits hold the same ones."
         return Source(*named, train, is_learned_by_heart=True, notes=(note,))

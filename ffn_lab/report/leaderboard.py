@@ -98,12 +98,7 @@ def table(board: Leaderboard) -> Table:
             _ranged(block.gap, "+z.3f") if block.gap else "",
             times(block, block.compute_multiplier, block.withheld),
             times(block, block.time_multiplier, block.time_withheld),
-            *(
-                tasks.cell(task, block.tasks[task])
-                if block.tasks and task in block.tasks
-                else "n/a"
-                for task in done
-            ),
+            *(tasks.cell(task, block.tasks) for task in done),
         ]
         for block in board.blocks
     ]

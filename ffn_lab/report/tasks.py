@@ -53,19 +53,25 @@ WORDS: dict[TaskName, Wording] = {
 }
 
 
-def cell(task: TaskName, found: Quantity | None) -> str:
-    if not found:
-        return "none"
-    numbers = (format(float(f"{n:.3g}"), WORDS[task].form) for n in (found.value, *found.interval))
-    return "{} ({} to {})".format(*numbers).replace("-", "−")
+def number(task: TaskName, value: float) -> str:
+    return format(float(f"{value:.3g}"), WORDS[task].form).replace("-", "−")
+
+
+def cell(task: TaskName, found: dict[TaskName, Quantity | None] | None) -> str:
+    """On a leaderboard."""
+    if not found or task not in found:
+        return "n/a"
+    return number(task, known.value) if (known := found[task]) else "none"
 
 
 def sentence(result: TaskResult) -> str:
     """The best block comes first."""
     task, sign = result.task, -1 if result.task == "facts" else 1
-    found = {block.name: block.figure for block in result.blocks if block.figure}
-    order = sorted(found, key=lambda name: sign * found[name].value)
-    clauses = [f"{cell(task, found[name])} for {readable(name)}" for name in order]
+    found = {b.name: (b.figure.value, *b.figure.interval) for b in result.blocks if b.figure}
+    clauses = [
+        "{} ({} to {}) for {}".format(*(number(task, n) for n in found[name]), readable(name))
+        for name in sorted(found, key=lambda name: sign * found[name][0])
+    ]
     said = [f"{WORDS[task].opening} {either(clauses, 'and')}."] if clauses else []
     for block in result.blocks:
         if task == "parity" and block.x and not block.figure:

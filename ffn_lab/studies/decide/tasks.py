@@ -1,4 +1,4 @@
-"""Each block's one figure on a task with a known answer. docs/why.md has the method."""
+"""Each block's one figure on a task with a known answer. docs/challenge.md has the method."""
 
 import math
 from collections.abc import Sequence
