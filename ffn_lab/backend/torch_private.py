@@ -39,12 +39,15 @@ def holds_for_any(axes: list[list[Any]]) -> bool:
     )
 
 
-def plain_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Those among its own attributes, or in lists and dicts there, that it has not registered."""
+def plain_values(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """Its own attributes that it has not registered, and what their lists and dicts hold."""
     attributes = {k: v for k, v in vars(module).items() if k not in ("_parameters", "_buffers")}
     for path, value in _pytree.tree_flatten_with_path(attributes)[0]:
-        if isinstance(value, torch.Tensor):
-            yield ".".join(str(key).strip("[]'.") for key in path), value
+        yield ".".join(str(key).strip("[]'.") for key in path), value
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 class NotingDraws(TorchDispatchMode):

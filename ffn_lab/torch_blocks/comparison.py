@@ -1,5 +1,6 @@
 """Holds a translated block to the outputs, gradients and buffers of the module itself."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import torch
 
 from ffn_lab.backend import torch_private
 from ffn_lab.errors import first_line
-from ffn_lab.torch_blocks import graphs, tensors
+from ffn_lab.torch_blocks import graphs, hidden_state, tensors
 
 if TYPE_CHECKING:
     from ffn_lab.torch_blocks.layer import TorchBlock
@@ -22,6 +23,13 @@ _Results = dict[str, np.ndarray]
 
 
 def check(block: "TorchBlock", vocabulary: int) -> None:
+    def call(module: torch.nn.Module, seed: int) -> torch.Tensor:
+        x, _, ids = _batch(block, vocabulary, seed)
+        with _in_eager_pytorch(module, seed):
+            return module(torch.tensor(x), **_tokens(block, ids))
+
+    width = block.source.first_shape[-1]
+    hidden_state.check(block.new_module(width), block.new_module(width), call)
     for training in (False, True):
         for seed in range(_TRIES):
             found = differences(block, vocabulary, training=training, seed=seed)
@@ -42,24 +50,11 @@ def differences(
     block: "TorchBlock", vocabulary: int, *, training: bool, seed: int = 0
 ) -> dict[str, float]:
     """On a made-up batch, the largest difference in each result as a share of its largest value."""
-    random = np.random.default_rng(seed)
-    x, direction = random.normal(size=(2, *block.source.first_shape)).astype(np.float32)
-    ids = random.integers(max(1, vocabulary), size=x.shape[:-1])
-    module = tensors.copied(block.source.module).train(training)
-    for tensor in filter(tensors.is_trained, module.parameters()):
-        # A weight that starts at zero would hide what lies behind it.
-        size = tensor.detach().square().mean().sqrt().item() or 0.1
-        tensor.data += torch.tensor(random.normal(0, size / 2, tensor.shape), dtype=tensor.dtype)
+    x, direction, ids = _batch(block, vocabulary, seed)
+    module = tensors.moved(block.source.module.train(training), seed)
     before = {name: t.detach().numpy().copy() for name, t in tensors.of(module).items()}
-    inputs = {"tokens": torch.from_numpy(ids)} if block.wants_tokens else {}
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
-        try:
-            theirs, draws = _in_pytorch(module, x, inputs, direction, [*before])
-        except (RuntimeError, IndexError) as error:
-            cause = f"it fails in PyTorch itself: {first_line(error)}"
-            raise graphs.refusal(module, cause, graphs.line_of(error)) from error
-        _check_keeps_nothing(module, x, inputs)
+    with _in_eager_pytorch(module, seed):
+        theirs, draws = _in_pytorch(module, x, _tokens(block, ids), direction, [*before])
     with tf.device("CPU"):  # A GPU may round its matmuls to TF32.
         ours = _in_keras(block, before, x, ids, direction, training, iter(draws))
     # A gradient that is zero in theory, such as a bias's before a norm, is all rounding.
@@ -68,6 +63,28 @@ def differences(
         name: _gap(ours[name], values) / max(_size(values), floor * ("gradient" in name), 1e-30)
         for name, values in theirs.items()
     }
+
+
+def _batch(block: "TorchBlock", vocabulary: int, seed: int) -> tuple[np.ndarray, ...]:
+    """An input, a gradient of the output, and token ids."""
+    random = np.random.default_rng(seed)
+    x, direction = random.normal(size=(2, *block.source.first_shape)).astype(np.float32)
+    return x, direction, random.integers(max(1, vocabulary), size=x.shape[:-1])
+
+
+def _tokens(block: "TorchBlock", ids: np.ndarray) -> dict[str, torch.Tensor]:
+    return {"tokens": torch.from_numpy(ids)} if block.wants_tokens else {}
+
+
+@contextlib.contextmanager
+def _in_eager_pytorch(module: torch.nn.Module, seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        except (RuntimeError, IndexError) as error:
+            cause = f"it fails in PyTorch itself: {first_line(error)}"
+            raise graphs.refusal(module, cause, graphs.line_of(error)) from error
 
 
 def _in_pytorch(
@@ -87,24 +104,6 @@ def _in_pytorch(
     found |= {f"the buffer {name}": t for name, t in module.named_buffers() if name in names}
     arrays = {name: t.detach().to_dense().numpy().copy() for name, t in found.items()}
     return arrays, recording.draws
-
-
-def _check_keeps_nothing(module: torch.nn.Module, x: np.ndarray, inputs: Any) -> None:
-    """A graph freezes Python's own values. After its first call, a module has filled its caches."""
-    before = dict(_attributes(module))
-    module(torch.tensor(x, requires_grad=True).clone(), **inputs)
-    for name, value in _attributes(module):
-        if isinstance(value, int | float) and value != before.get(name):
-            cause = f"forward changes self.{name}, which a graph would freeze"
-            raise graphs.refusal(module, f"{cause}. Keep it in a tensor, with register_buffer")
-        if torch.is_tensor(value) and value.grad_fn and value.numel() == 1:
-            cause = f"forward keeps self.{name}, which looks like a loss that nothing would add"
-            raise graphs.refusal(module, f"{cause}. Detach it, or use add_loss in a Keras block")
-
-
-def _attributes(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    for prefix, part in module.named_modules():
-        yield from ((f"{prefix}.{name}".lstrip("."), value) for name, value in vars(part).items())
 
 
 def _in_keras(

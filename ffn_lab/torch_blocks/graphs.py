@@ -26,7 +26,7 @@ from ffn_lab.torch_blocks import operations
 
 _ATEN = torch.ops.aten
 _STAND_INS = (4, 16)  # The examples and the tokens, where their numbers are unknown.
-_OF_NO_EFFECT = ("device", "layout", "pin_memory", "memory_format", "dtype", "generator")
+_OF_NO_EFFECT = ("device", "layout", "pin_memory", "memory_format", "dtype")
 _KEPT = 256
 # A program without its weights: its graph, its signature, and the constants that lowering added.
 _Lowered = tuple[GraphModule, ExportGraphSignature, dict[str, torch.Tensor]]
@@ -67,7 +67,9 @@ def export(module: torch.nn.Module, shape: Shape, *, training: bool, with_tokens
         _quietly(),
         _with_logged_values(module) as noted,
         _restoring_attributes(module),
+        _watched(module),
         torch.enable_grad(),
+        torch.fx.traceback.preserve_node_meta(),
         torch_private.without_special_sizes(),
         torch.backends.opt_einsum.flags(enabled=False),  # It would fix the sizes, to plan by them.
     ):
@@ -87,6 +89,10 @@ def export(module: torch.nn.Module, shape: Shape, *, training: bool, with_tokens
             raise
         except Exception as error:
             cause = f"torch.export fails with {type(error).__name__}: {first_line(error)}"
+            if "HigherOrderOp" in cause:
+                cause = f"torch.cond and its like are control flow on the data. {_ON_DATA}"
+            if "fake tensor" in cause:
+                cause = "a cache outside the module keeps a tensor. Use register_buffer instead"
             raise refusal(module, cause, line_of(error)) from error
     return _read(
         module, program, traced.state_dict | traced.constants, [n for n, _ in noted.values]
@@ -131,6 +137,37 @@ def _restoring_attributes(module: torch.nn.Module) -> Iterator[None]:
                 delattr(part, name)
 
 
+class _Watching(torch.overrides.TorchFunctionMode):
+    """Notes each operation's line in the plug-in, and gives `.data` a meaning in the graph."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (kwargs or {}).get("generator"):
+            raise NotImplementedError("a torch.Generator is not in the lab's table. Leave it out")
+        frames = traceback.walk_stack(inspect.currentframe())
+        line = plugins.innermost(reversed([(f.f_code.co_filename, at) for f, at in frames]))
+        with torch.fx.traceback.annotate({"line": line}):
+            if function == torch.Tensor.data.__get__:
+                return args[0].detach()
+            if function == torch.Tensor.data.__set__:
+                return args[0].detach().copy_(args[1].detach())
+            return function(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _watched(module: torch.nn.Module) -> Iterator[None]:
+    """Only in `forward`, and not in export's own work."""
+    with contextlib.ExitStack() as mode:
+
+        def start(*_: object) -> None:
+            mode.enter_context(_Watching())
+
+        with (
+            module.register_forward_pre_hook(start),
+            module.register_forward_hook(lambda *_: mode.close(), always_call=True),
+        ):
+            yield
+
+
 @contextlib.contextmanager
 def _with_logged_values(module: torch.nn.Module) -> Iterator[notes.Notes]:
     """What the module gives to `log_value` follows its output."""
@@ -163,7 +200,7 @@ def _lowered(traced: ExportedProgram) -> _Lowered:
     """Lowering takes six times as long as tracing, and most layers of a model have one graph."""
     parts = [part for part in traced.graph_module.modules() if isinstance(part, GraphModule)]
     nodes = [node for part in parts for node in part.graph.nodes]
-    facts = [(node.meta.get("val"), node.meta.get("stack_trace")) for node in nodes]
+    facts = [[node.meta.get(key) for key in ("val", "stack_trace", "custom")] for node in nodes]
     key = repr(([part.code for part in parts], facts, traced.graph_signature))
     if key not in _LOWERED:
         for part in parts:
@@ -225,6 +262,10 @@ def _read(
     nodes = {node.name: node for node in graph.nodes}
     if changed := [*signature.parameters_to_mutate.values()]:
         raise refusal(module, f"forward changes the parameter {changed[0]} in place")
+    for name, tensor in tensors.items():
+        if not torch.is_tensor(tensor) or tensor.is_complex() or tensor.dtype is torch.bfloat16:
+            kind = tensor.dtype if torch.is_tensor(tensor) else type(tensor).__name__
+            raise refusal(module, f"it holds a {kind}, {name}, which the lab cannot store")
     results = graph.output_node().args[0]
     pairs = list(zip(signature.output_specs, results, strict=True))
     y, *values = (node for spec, node in pairs if spec.kind.name == "USER_OUTPUT")
@@ -249,10 +290,8 @@ def _is_needed(node: Node) -> bool:
 def _step(module: torch.nn.Module, node: Node) -> Step:
     frames = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
     lines: list[Line] = [(file, int(number)) for file, number in frames]
-    line = plugins.innermost(lines) or (lines[-1] if lines else None)
+    line = node.meta.get("custom", {}).get("line") or (lines[-1] if lines else None)
     name, key = _name(node.target).partition(".")[0], _key(node.target)
-    if name == "cond" or name == "while_loop":
-        raise refusal(module, f"torch.{name} is control flow on the data. {_ON_DATA}", line)
     if symbolic_shapes.free_unbacked_symbols(node.meta.get("val")):
         cause = f"the operation aten.{name} gives a size or a number that depends on the data"
         raise refusal(module, f"{cause}. {_ON_DATA}", line)
@@ -260,6 +299,10 @@ def _step(module: torch.nn.Module, node: Node) -> Step:
     if key is None:
         written = str(node.meta.get("original_aten") or node.target).removesuffix(".default")
         raise refusal(module, f"the operation {written} is not in its table. {advice}", line)
+    place, argument = operations.LACKING.get(key, (len(node.args), ""))
+    if any(value is not None and value is not False for value in node.args[place : place + 1]):
+        cause = f"the operation aten.{name} is not in its table with {argument}. {advice}"
+        raise refusal(module, cause, line)
     options = {k: v for k, v in node.kwargs.items() if k not in _OF_NO_EFFECT}
     try:
         inspect.signature(operations.TABLE[key]).bind_partial(*node.args, **options)

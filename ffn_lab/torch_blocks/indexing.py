@@ -18,6 +18,11 @@ def top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     return gather(x, dim, places), places
 
 
+def kth_value(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    last = [sliced(each, dim, k - 1) for each in top_k(x, k, dim, largest=False)]
+    return last if keepdim else [ops.squeeze(each, dim) for each in last]
+
+
 def extreme(largest: bool) -> Callable[..., Any]:
     def value_and_place(x: Tensor, dim: int, keepdim: bool = False) -> Any:
         found = top_k(x, 1, dim, largest)
@@ -171,8 +176,6 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> list[Tensor]:
     """Bags of equal size, as PyTorch makes them of a matrix of ids."""
-    if padding_idx is not None:
-        raise NotImplementedError("an embedding bag with a padding_idx is not in the lab's table")
     bags = (ops.shape(offsets)[0] - include_last_offset, -1)
     rows = ops.take(table, ops.reshape(ids, bags), axis=0)
     if weights is None:

@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -32,6 +33,13 @@ def layer_class(module_class: type[torch.nn.Module]) -> type[keras.Layer]:
             f"The lab makes a PyTorch block as {module_class.__name__}(width, hidden). Give it "
             "such a constructor, or register a subclass that has one."
         ) from None
+
+    second = [*signature.parameters][2:3]
+    if re.search("mult|ratio|expan|factor|drop", "".join(second)):
+        raise TypeError(
+            f"The lab makes a PyTorch block as {module_class.__name__}(width, hidden), so "
+            f"{second[0]} would get the number of hidden units. Register a subclass that takes it."
+        )
 
     def constructor(self: TorchBlock, hidden: int, **kwargs: Any) -> None:
         TorchBlock.__init__(self, hidden, **kwargs)
@@ -105,7 +113,7 @@ class TorchBlock(keras.layers.Layer):
         self.arguments = lambda: kwargs  # As an attribute, Keras would wrap it and its lists.
 
     def build(self, input_shape: Shape) -> None:
-        module = self._made(input_shape[-1])
+        module = self.new_module(input_shape[-1])
         self.source = source = _Source(module, input_shape, self.wants_tokens)
         both = [source.graph(source.first_shape, training) for training in (False, True)]
         names = {id(tensor): name for name, tensor in reversed(source.tensors.items())}
@@ -128,7 +136,7 @@ class TorchBlock(keras.layers.Layer):
         if any(step.key in operations.DRAWS for graph in both for step in graph.steps):
             self.seeds = keras.random.SeedGenerator()
 
-    def _made(self, width: int) -> torch.nn.Module:
+    def new_module(self, width: int) -> torch.nn.Module:
         """The builder has seeded `random` from the run's seed and the layer's place."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random.getrandbits(63))

@@ -74,8 +74,6 @@ def _convolution(
     groups: int,
 ) -> Tensor:
     """PyTorch has the channels first, and a kernel of (outputs, inputs, *window)."""
-    if transposed:
-        raise NotImplementedError("a transposed convolution is not in the lab's table")
     rank = len(x.shape) - 2
     stride, padding, dilation = (
         (*each,) * (rank // len(each)) for each in (stride, padding, dilation)
@@ -144,6 +142,10 @@ ARITHMETIC: Table = {
     ),
     "linalg_vector_norm": norms.vector_norm,
     "cumsum": lambda x, dim: ops.cumsum(x, dim),
+    "cumprod": lambda x, dim: ops.cumprod(x, dim),
+    "cdist": lambda x, y, p=2, compute_mode=None: norms.vector_norm(
+        ops.expand_dims(x, -2) - ops.expand_dims(y, -3), p, -1
+    ),
     "cat": lambda tensors, dim=0: ops.concatenate(tensors, dim),
     "copy": lambda x, source, non_blocking=False: ops.broadcast_to(source, ops.shape(x)),
     "bitwise_and": _bitwise(ops.logical_and, ops.bitwise_and),
@@ -182,6 +184,9 @@ DRAWS: Table = {
     "normal_functional": lambda _, mean=0, std=1, *, shape, seed: keras.random.normal(
         shape, mean, std, seed=seed
     ),
+    "normal.Tensor_float": lambda mean, std=1, *, shape, seed: ops.stop_gradient(
+        mean + std * keras.random.normal(shape, seed=seed)
+    ),
     "exponential": lambda _, rate=1, *, shape, seed: (
         -ops.log(keras.random.uniform(shape, 1e-20, seed=seed)) / rate
     ),
@@ -213,6 +218,7 @@ OTHERS: Table = {
     "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, variance, *rest: (
         norms.batch_norm(x, weight, bias, mean, variance, False, *rest)
     ),
+    "kthvalue": indexing.kth_value,
     "topk": indexing.top_k,
     "sort": lambda x, dim=-1, descending=False, stable=True: indexing.top_k(
         x, ops.shape(x)[dim], dim, descending
@@ -265,5 +271,8 @@ OTHERS: Table = {
         for name in ("getitem", "add", "sub", "mul", "neg", "floordiv", "truediv", "mod", "pow")
     },
 }
+
+# The places of the arguments that the table has only at their defaults.
+LACKING = {"convolution": (6, "transposed"), "embedding_bag": (8, "padding_idx")}
 
 TABLE = ARITHMETIC | PRODUCTS | DRAWS | OTHERS

@@ -1,6 +1,8 @@
 """The tensors that a module holds."""
 
 import copy
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -11,18 +13,29 @@ def of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Parameters, buffers and plain attributes. Any of them may have been drawn from the seed."""
     found = dict(module.named_parameters(remove_duplicate=False))
     found |= module.named_buffers(remove_duplicate=False)
+    return found | {name: t for name, t in attributes(module) if torch.is_tensor(t) and t.is_leaf}
+
+
+def attributes(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """All that it and its parts hold without registering it."""
     for prefix, part in module.named_modules():
-        plain = torch_private.plain_tensors(part)
-        found |= {
-            f"{prefix}.{name}".lstrip("."): tensor for name, tensor in plain if tensor.is_leaf
-        }
-    return found
+        for name, value in torch_private.plain_values(part):
+            yield f"{prefix}.{name}".lstrip("."), value
 
 
 def copied(module: torch.nn.Module) -> torch.nn.Module:
     """`deepcopy` alone refuses a computed tensor, such as the one that `weight_norm` keeps."""
-    plain = (t for part in module.modules() for _, t in torch_private.plain_tensors(part))
-    return copy.deepcopy(module, {id(t): t.detach().clone() for t in plain if not t.is_leaf})
+    computed = (t for _, t in attributes(module) if torch.is_tensor(t) and not t.is_leaf)
+    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
+
+
+def moved(module: torch.nn.Module, seed: int) -> torch.nn.Module:
+    """A copy with other weights, since one that starts at zero would hide what lies behind it."""
+    module, generator = copied(module), torch.Generator().manual_seed(seed)
+    for tensor in filter(is_trained, module.parameters()):
+        size = tensor.detach().square().mean().sqrt().item() or 0.1
+        tensor.data += size / 2 * torch.randn(tensor.shape, generator=generator)
+    return module
 
 
 def is_trained(tensor: object) -> bool:

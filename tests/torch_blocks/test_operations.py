@@ -29,7 +29,7 @@ def without_gradient(x, w):
     with torch.no_grad():
         scale = x.abs().amax(-1, keepdim=True)
     with torch.autocast("cpu", enabled=False):
-        return x.float() / scale + (x.round() - x).detach()
+        return x.float() / scale + (x.round() - x).detach() + x.data
 
 
 def places(x):
@@ -89,6 +89,7 @@ CASES = {
         *(x.relu()[..., :1].norm(dim=-1, keepdim=True), *torch.var_mean(x, -1, keepdim=True)),
     ],
     "norms": lambda x, w: [
+        *(torch.cdist(x, w[None], 1), x.sigmoid().cumprod(-1), x.kthvalue(3, keepdim=True)[0]),
         F.batch_norm(x.mT, None, None, w[0], w[1], training=True).mT,
         F.batch_norm(x.mT, torch.ones(8), torch.full((8,), 2.0), w[0]).mT,
         *(F.layer_norm(x, (8,)), F.layer_norm(x, (8,), w[0], w[1], 0.1), F.normalize(x, dim=-1)),
@@ -151,6 +152,7 @@ CASES = {
         *(F.dropout(x, 0.3), F.dropout(x, 0.0), x * torch.rand_like(x), x + torch.randn_like(x)),
         *(x * torch.rand(x.shape), x * torch.randn(8), x.sigmoid().bernoulli()),
         *(x * torch.empty_like(x).uniform_(1, 2), x * torch.empty_like(x).normal_(1, 2)),
+        torch.normal(x, 0.1),
         F.gumbel_softmax(x, hard=True),
     ],
 }

@@ -52,7 +52,10 @@ def plugin(folder, line, text=FILE):
         ("if h.sum() > 0: h = -h", f"control flow.* depends on the data.*{LINE}if h.sum"),
         ("h = h * h[h > 0].mean()", f"aten.index gives a size.* depends on the data.*{LINE}"),
         ("h = h / h.max().item()", f"depends on the data.*{LINE}"),
-        ("h = torch.cond(h.sum() > 0, lambda h: h.sin(), lambda h: h.cos(), [h])", "torch.cond is"),
+        (
+            "h = torch.cond(h.sum() > 0, lambda h: h.sin(), lambda h: h.cos(), [h])",
+            f"control flow on the data.*{LINE}",
+        ),
         ("h = h @ h", f"torch.export fails with RuntimeError.*{LINE}"),
         ("return x, h.mean()", "forward returns a tuple"),
         ("return h", r"turns an input of shape \(4, 16\) into \(4, 64\)"),
@@ -61,7 +64,15 @@ def plugin(folder, line, text=FILE):
         ("self.calls += 1", "forward changes self.calls"),
         ("self.penalty = h.square().mean()", "forward keeps self.penalty"),
         ("with torch.no_grad(): self.gain.clamp_(0, 1)", "changes the parameter gain"),
-        ("self.gain.data.clamp_(0, 0.1)", "torch.export fails"),
+        ("self.gain.data.clamp_(0, 0.1)", "changes the parameter gain"),
+        ("self.kept = {'l1': h.abs().mean()}", "forward keeps self.kept.l1"),
+        ("h = h - (m := getattr(self, 'm', 0)); self.m = m + h.detach().mean()", "remembers"),
+        ("h = h * (self.training and __import__('random').random())", "draws from random"),
+        (
+            "h = h + torch.conv_transpose1d(*torch.ones(2, 1, 1, 1)).sum()",
+            f"with transposed.*{LINE}",
+        ),
+        ("h = (lambda h: 1 +\n h.lgamma())(h)", r"line 20: h.lgamma"),
     ],
 )
 def test_a_run_is_refused(tmp_path, capfd, line, message):
@@ -97,6 +108,37 @@ def test_a_branch_on_a_size_is_never_frozen(tmp_path, test):
         tf.function(block).get_concrete_function(tf.TensorSpec((None, None, 16)))
 
 
-def test_a_constructor_must_take_the_width_and_the_hidden_size(tmp_path):
+@pytest.mark.parametrize(
+    ("made", "line", "message"),
+    [
+        ("self.order = torch.randperm(hidden).tolist()", "h = h[..., self.order]", "at random"),
+        ("self.gain.register_hook(lambda gradient: 0 * gradient)", "pass", "gain has a hook"),
+        ("self.gain = globals().setdefault('one', self.gain)", "pass", "instances share gain"),
+        (
+            "\n    def train(s, on): s.gain.data.neg_(); return super().train(on)",
+            "pass",
+            "eval.. changes",
+        ),
+        (
+            "self.noise = torch.Generator()",
+            "h = h + torch.rand(1, generator=self.noise)",
+            "torch.Generator is not",
+        ),
+        ("self.c = torch.ones(1, dtype=torch.bfloat16)", "h = h * self.c", "bfloat16, c,"),
+    ],
+)
+def test_what_a_graph_would_lose_is_refused(tmp_path, made, line, message):
+    text = FILE.replace("torch.ones(()))", f"torch.ones(())); {made}")
+    with pytest.raises(InputError, match=message):
+        api.train(
+            None,
+            TINY | {"model.block": "faulty"},
+            workdir=tmp_path / "run",
+            plugins=plugin(tmp_path, line, text),
+        )
+
+
+@pytest.mark.parametrize("arguments", ["config", "width, mult=4"])
+def test_a_constructor_must_take_the_width_and_the_hidden_size(tmp_path, arguments):
     with pytest.raises(InputError, match=r"line 10 .*as Faulty\(width, hidden\)"):
-        plugins.load(plugin(tmp_path, "pass", FILE.replace("self, width, hidden", "self, config")))
+        plugins.load(plugin(tmp_path, "pass", FILE.replace("width, hidden):", f"{arguments}):")))
