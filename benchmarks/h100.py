@@ -49,7 +49,7 @@ def lowered(given: settings.Settings, vocabulary: int, trials: int) -> str:
     )  # fmt: skip
     machine = replace(cluster.start(config.runtime), devices=card)
     built = builder.build(config.model, spec, config.seed)
-    built = builder.computing_in(config.train.precision, built, config.model, spec)
+    built = builder.computing_in(config.train.precision, built, config.model, spec, config.seed)
     trainer = Trainer(config, spec, machine, built, steps_a_call=shape[1], trials=trials)
     ids = np.zeros(shape, np.int32)
     batch = batches.Batch(ids, ids, tf.ones(shape[:-1]), tf.zeros((*shape[:-1], 9)), ids[..., 0, 0])

@@ -51,6 +51,7 @@ def share_trainers():
 
     compile_trainer, trainers = session.compile_trainer, {}
 
+    @functools.wraps(compile_trainer)
     def shared(config, data, cost, built, cluster, trials):
         key = (
             trials,

@@ -2,21 +2,22 @@
 
 import shutil
 
+import keras
 import numpy as np
 import pytest
 
 from ffn_lab import api
 from ffn_lab.config import precedence
 from ffn_lab.errors import InputError
-from ffn_lab.models import builder, sampled_outputs
+from ffn_lab.models import builder, sampled_outputs, whole
 from ffn_lab.store.files import WriteError
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.run import Scores
 from ffn_lab.store.spec import DataSpec
 from ffn_lab.studies.define import digests
 from ffn_lab.system import plugins
-from ffn_lab.tools import edit
-from tests.support import TINY, summary_of
+from ffn_lab.tools import edit, groups, session, train
+from tests.support import TINY, everything, ready, summary_of
 
 BLOCK = """
 import os, keras, numpy, tensorflow as tf, ffn_lab.layers
@@ -248,3 +249,19 @@ def test_nor_does_edit_on_a_full_disk(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(edit, "_scores", lambda _, splits, __: dict.fromkeys(splits, SCORES))
     with pytest.raises(WriteError, match=r"Make room, and try again\.$"):
         api.edit(trained / "run", drop=0, workdir=tmp_path / "new", plugins=plugin(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_each_seed_trains_with_the_constants_that_it_drew(tmp_path, monkeypatch, precision):
+    monkeypatch.setattr(session, "compile_trainer", session.compile_trainer.__wrapped__)
+    text = BLOCK.replace(', kernel_initializer="zeros"', "").replace(" * self.table", "")
+    plugins.load(plugin(tmp_path, text))
+    changes = WATCHED | {"train.precision": precision}
+    first = ready(changes)[1]
+    run = train.prepare(first.session, precedence.resolve(changes | {"seed": 1}))
+    core, trainer = run.at_first_weights()
+    logits = whole.model(core, run.config, run.data.spec)(everything(run.data.test))
+    losses = keras.losses.sparse_categorical_crossentropy(run.data.test.labels, logits, True)
+    assert trainer.evaluate(run.data.test).loss == pytest.approx(np.mean(losses), rel=2e-3)
+    assert groups.choose(run, 4, groups.Workload(4, 100)) == (1, "it draws constants from the seed")

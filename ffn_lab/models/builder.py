@@ -44,11 +44,17 @@ def build(model: ModelConfig, spec: DataSpec, seed: int) -> Built:
     return Built(core, base)
 
 
-def computing_in(precision: str, built: Built, model: ModelConfig, spec: DataSpec) -> Built:
-    """Keras fixes a layer's precision as it is made, so a mixed one needs layers of its own."""
+def computing_in(
+    precision: str, built: Built, model: ModelConfig, spec: DataSpec, seed: int
+) -> Built:
+    """Keras fixes a layer's precision as it is made, so a mixed one needs layers of its own.
+
+    Their weights are never read, but a plug-in may draw constants from the run's `seed`.
+    """
     if precision not in _MIXED:
         return built
-    return built._replace(core=build_core(model, spec, precision=precision))
+    needed = seed if model.plugin_parts else None
+    return built._replace(core=build_core(model, spec, seed=needed, precision=precision))
 
 
 def build_core(
@@ -76,7 +82,7 @@ def build_core(
             biases.drop_defaults(layer)
             initial.reseed(seed, f"after {layer.name}")  # The next layer is made now.
         core = keras.Model(inputs, x, name="core")
-        if seed is not None:
+        if seed is not None and precision not in _MIXED:
             initial.draw(core, model, seed)
     return core
 

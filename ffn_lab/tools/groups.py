@@ -118,6 +118,8 @@ def _why_singly(run: Network) -> str | None:
         return "it draws random numbers"
     if not model.plugin_parts:
         return None
+    if run.session.draws_constants(run.config, run.data):
+        return "it draws constants from the seed"
     key = repr((model.plugin_parts, model.block_args, model.edits))
     if key not in tried:
         tried[key] = _fault_in_a_group(run)

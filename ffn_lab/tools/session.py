@@ -14,11 +14,12 @@ from ffn_lab.data import sources
 from ffn_lab.data.dataset import Dataset
 from ffn_lab.data.rows import Readers
 from ffn_lab.errors import InputError, LabError, RunError, first_line
-from ffn_lab.models import builder
+from ffn_lab.models import builder, traced_graph
 from ffn_lab.models.builder import Built
 from ffn_lab.models.cost import Cost
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.system import plugins
+from ffn_lab.system.names import REGISTERED
 from ffn_lab.tools import checks, init_from, seen, trained
 from ffn_lab.training import batches
 from ffn_lab.training.cluster import Cluster, is_out_of_memory
@@ -63,6 +64,8 @@ class Session:
         self.reasons_to_train_singly: dict[str, str | None] = {}  # For plug-ins that were tried.
         self._data: tuple[object, Dataset, str] | None = None
         self._trainers: dict[tuple[str, int], Trainer] = {}
+        self._seeds: dict[tuple[str, int], int] = {}  # Those that they were compiled with.
+        self._draws_constants: dict[str, bool] = {}
 
     def dataset(self, config: Config, begun: RunFolder | None = None) -> tuple[Dataset, str]:
         """The data, and the value of `data.dataset` that names it.
@@ -100,7 +103,10 @@ class Session:
     ) -> Trainer:
         """One for so many `trials`, whose first ones are at the weights of the `models`."""
         key = compiled_as(config, data, self.cluster), trials
+        if self._seeds.get(key, config.seed) != config.seed and self.draws_constants(config, data):
+            self._trainers.pop(key, None)
         if key not in self._trainers:
+            self._seeds[key] = config.seed
             # A study's rounds come back to an arm. Large models would crowd each other out.
             if sum(kept.state.size for kept in self._trainers.values()) > _VALUES_KEPT:
                 self._trainers.clear()
@@ -112,6 +118,16 @@ class Session:
             self._trainers[key].train(*first_batch(self._trainers[key], config, data))
         self._trainers[key].state.reset(*(model.core for model in models))
         return self._trainers[key]
+
+    def draws_constants(self, config: Config, data: Dataset) -> bool:
+        """Whether a plug-in gives each seed another graph, so that each needs its own step."""
+        if not any(name in REGISTERED[kind] for kind, name in config.model.plugin_parts):
+            return False
+        if (key := compiled_as(config, data, self.cluster)) not in self._draws_constants:
+            cores = (builder.build_core(config.model, data.spec, seed=seed) for seed in (0, 1))
+            graphs = {traced_graph.digest(core, (2, *data.spec.input_shape)) for core in cores}
+            self._draws_constants[key] = len(graphs) > 1
+        return self._draws_constants[key]
 
 
 def compiled_as(config: Config, data: Dataset, cluster: Cluster) -> str:
@@ -155,7 +171,7 @@ def new_trainer(
         config,
         data.spec,
         cluster,
-        builder.computing_in(config.train.precision, built, config.model, data.spec),
+        builder.computing_in(config.train.precision, built, config.model, data.spec, config.seed),
         steps_a_call=steps_a_call(config, data, cost, cluster.kind, trials),
         pieces=checks.pieces_to_fit(config, cost, cluster) if trials == 1 else 1,
         trials=trials,

@@ -48,7 +48,8 @@ class Trained:
     def scorer(self, devices: Cluster) -> Trainer:
         pieces = checks.pieces_to_fit(self.config, self.cost, devices)
         precision, model = self.config.train.precision, self.config.model
-        built = builder.computing_in(precision, builder.Built(self.core), model, self.spec)
+        seed = (self.run.config() if self.run else self.config).seed
+        built = builder.computing_in(precision, builder.Built(self.core), model, self.spec, seed)
         trainer = Trainer(self.config, self.spec, devices, built, pieces=pieces)
         trainer.state.reset(self.core)
         return trainer

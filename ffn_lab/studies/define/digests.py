@@ -70,7 +70,7 @@ def computation(config: Config, spec: DataSpec, files: Plugins) -> Computation |
         return Computation(graph=_hash(patches), first_weights=[])
     with tf.device("CPU"):  # Wherever it is planned, it draws the same.
         built = builder.build(model, spec, seed=0)
-        core = builder.computing_in(config.train.precision, built, model, spec).core
+        core = builder.computing_in(config.train.precision, built, model, spec, seed=0).core
         try:
             graph = traced_graph.digest(core, (config.train.batch_size, *spec.input_shape))
         except Exception as error:
