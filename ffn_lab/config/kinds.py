@@ -63,15 +63,17 @@ def text_form(path: object) -> str | None:
 
 
 def names_a_text(dataset: object) -> bool:
-    name = str(dataset).strip().lower().replace("-", "_").partition(":")[0]
-    is_named = name == DEFAULT_TEXT or names_fineweb(dataset)
+    is_named = _bare_name(dataset) == DEFAULT_TEXT or names_fineweb(dataset)
     return is_named or text_form(dataset) not in (None, "parquet")
 
 
 def names_fineweb(dataset: object) -> bool:
     """A user's own folder of that name stays theirs."""
-    name = str(dataset).strip().lower().replace("-", "_").partition(":")[0]
-    return name == FINEWEB and not os.path.exists(str(dataset))
+    return _bare_name(dataset) == FINEWEB and not os.path.exists(str(dataset))
+
+
+def _bare_name(dataset: object) -> str:
+    return str(dataset).strip().lower().replace("-", "_").partition(":")[0]
 
 
 def task_named(dataset: object) -> TaskName | None:

@@ -27,6 +27,7 @@ from ffn_lab.system import names
 
 # Settings name the baseline of gradient-boosted trees by this value of `model.block`.
 TREES = "trees"
+NO_BLOCKS = ("none", "dense", TREES)  # The values of `model.block` that name no feedforward block.
 MAX_EXPANSION = 1024
 MAX_DEPTH = 512
 MAX_CONTEXT = 65536

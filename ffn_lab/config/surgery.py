@@ -8,7 +8,7 @@ from typing import Self
 
 from ffn_lab.config import precedence, settings
 from ffn_lab.config.fields import word
-from ffn_lab.config.model import TREES, LayerEdit, ModelConfig
+from ffn_lab.config.model import NO_BLOCKS, LayerEdit, ModelConfig
 from ffn_lab.config.schema import Config
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, suggestion
@@ -74,7 +74,7 @@ class Surgery:
         given = {k: v for k, v in self.for_swaps.items() if k.startswith(_ARGUMENTS)}
         args = settings.validate(given).model.block_args
         blocks, activations = (
-            set(names.known(kind)) - {"none", "dense", TREES} for kind in ("block", "activation")
+            set(names.known(kind)) - set(NO_BLOCKS) for kind in ("block", "activation")
         )
         if name in blocks:
             return LayerEdit(layer=layer, block=name, args=args)

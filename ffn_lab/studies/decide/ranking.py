@@ -18,7 +18,7 @@ from ffn_lab.studies.decide.stats import Reading, Spread
 
 _Sizes = list[tuple[Reading, ...]]  # A block's seeds at each size.
 # As in a single round of verdicts, since the lowest of several noisy means flatters a block.
-_ALPHA = 0.6 * rounds.ALPHA
+_ALPHA = rounds.MOST_FOR_A_ROUND * rounds.ALPHA
 
 
 def of(

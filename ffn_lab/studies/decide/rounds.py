@@ -11,7 +11,7 @@ ALPHA = 0.05
 KEPT_BACK = 0.2  # A request for seeds leaves at least this share of what is left for later ones.
 # Of what is left. The lowest of a flat curve's noisy means flatters an arm, so a single round errs
 # a little more often than its level says. Several rounds overlap, which makes up for that.
-_MOST_FOR_A_ROUND = 0.6
+MOST_FOR_A_ROUND = 0.6
 FIRST_ROUND, DEFAULT_MAX_SEEDS = 4, 16
 _FIRST_SHARE = 5
 
@@ -41,7 +41,7 @@ def extended(
         counts = [seeds] if seeds > fixed else []
     # Folds are scored on rows that chose no learning rate.
     is_flattered = len(counts) == 1 and not folds
-    spendable = (_MOST_FOR_A_ROUND if is_flattered else 1 - KEPT_BACK) * unspent(rounds)
+    spendable = (MOST_FOR_A_ROUND if is_flattered else 1 - KEPT_BACK) * unspent(rounds)
     # Most comparisons that end at all do so early, and a larger share there saves trials.
     shares = [max(1, _FIRST_SHARE - place) for place in range(len(counts))]
     # One seed gives no verdict, so it costs nothing.

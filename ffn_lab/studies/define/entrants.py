@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ffn_lab.config.given import PathLike
+from ffn_lab.config.model import NO_BLOCKS
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError, either, suggestion
-from ffn_lab.studies.define.sizes.ladders import NO_BLOCKS
 from ffn_lab.system import names
 from ffn_lab.system.plugins import Part
 

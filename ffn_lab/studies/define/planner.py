@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ffn_lab.backend import devices
 from ffn_lab.config import Config, RuntimeConfig, settings
 from ffn_lab.config.given import Plugins
+from ffn_lab.config.model import NO_BLOCKS
 from ffn_lab.data import overview
 from ffn_lab.data.text import fineweb
 from ffn_lab.errors import InputError
@@ -180,7 +181,7 @@ def _check_blocks(study: Study, session: Session) -> list[str] | None:
     passed = None
     for arm in study.smallest if study.challengers else ():
         model, is_challenger = arm.config.model, arm.line in study.challengers
-        if (is_challenger or model.plugin_parts) and model.block not in ladders.NO_BLOCKS:
+        if (is_challenger or model.plugin_parts) and model.block not in NO_BLOCKS:
             checks = block_checks.run(model, session.dataset(arm.config)[0].spec, arm.config.train)
             if is_challenger:
                 passed = [name for name in passed or checks if name in checks]

@@ -4,7 +4,7 @@ import math
 
 from ffn_lab.config import Config, precedence
 from ffn_lab.config.kinds import FINEWEB
-from ffn_lab.config.model import TREES
+from ffn_lab.config.model import NO_BLOCKS
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
 from ffn_lab.store.study import LadderName, Plan, Rung
@@ -15,7 +15,6 @@ TOKENS_PER_PARAM = {"small": 10, "standard": 20}
 EXAMPLES_PER_PARAM = 2
 TIMES_LONGER = 4
 COSTLY_FROM_DEPTH, _MAX_DEPTH = 5, 64
-NO_BLOCKS = ("none", "dense", TREES)
 SHAPE = ("model.depth", "model.width", "model.heads", "model.head_size")
 _HEAD_SIZE, _WINDOWS_A_BLOCK = 64, 16
 _STANDARD_FROM = 10**6
