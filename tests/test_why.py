@@ -23,7 +23,7 @@ from tests.support import InThisProcess, verses
 
 
 def measured(task, values, curves=None):
-    """The first block of the shipped study, with made-up seeds for each value of its grid."""
+    """The first arms of the shipped study, with made-up scores for their seeds."""
     arms = definition.read(definition.locate(task), {}, {}).arms[: len(values)]
     results = [
         SimpleNamespace(
@@ -48,6 +48,8 @@ def test_the_capacity_is_the_most_bits_that_any_number_of_facts_leaves():
 def test_the_slope_is_the_power_of_the_units():
     errors = [[5 * units**-1.9, units**-2.1] for units in (2, 4, 8, 16)]
     assert measured("smooth", errors).blocks[0].figure.value == pytest.approx(-2)
+    flat_but_low = sentence(measured("smooth", errors + [[1e-4, 2e-4]] * 4))
+    assert flat_but_low.endswith("With 16 units, ReGLU has the lowest error.")
 
 
 def test_the_parity_takes_the_fastest_learning_rate_at_which_every_seed_learns():

@@ -65,7 +65,6 @@ def cell(task: TaskName, found: dict[TaskName, Quantity | None] | None) -> str:
 
 
 def sentence(result: TaskResult) -> str:
-    """The best block comes first."""
     task, sign = result.task, -1 if result.task == "facts" else 1
     found = {b.name: (b.figure.value, *b.figure.interval) for b in result.blocks if b.figure}
     clauses = [
@@ -73,6 +72,9 @@ def sentence(result: TaskResult) -> str:
         for name in sorted(found, key=lambda name: sign * found[name][0])
     ]
     said = [f"{WORDS[task].opening} {either(clauses, 'and')}."] if clauses else []
+    if task == "smooth" and clauses[1:]:  # A steep line may only have started high.
+        best = min((block for block in result.blocks if block.figure), key=lambda b: b.y[-1])
+        said.append(f"With {best.x[-1]:g} units, {readable(best.name)} has the lowest error.")
     for block in result.blocks:
         if task == "parity" and block.x and not block.figure:
             said.append(
