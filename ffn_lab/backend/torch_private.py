@@ -39,7 +39,7 @@ def holds_for_any(axes: list[list[Any]]) -> bool:
     )
 
 
-def plain_values(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+def plain_values(module: torch.nn.Module) -> Iterator[tuple[str, object]]:
     """Its own attributes that it has not registered, and what their lists and dicts hold."""
     attributes = {k: v for k, v in vars(module).items() if k not in ("_parameters", "_buffers")}
     for path, value in _pytree.tree_flatten_with_path(attributes)[0]:

@@ -54,7 +54,7 @@ def _in_calling(module: torch.nn.Module, call: Call) -> Iterator[str]:
     for name, value in tensors.attributes(module):
         if isinstance(value, int | float) and value != before.get(name):
             yield f"forward changes self.{name}, which a graph would freeze. {_AS_BUFFER}"
-        if torch.is_tensor(value) and value.grad_fn and value.numel() == 1:
+        if isinstance(value, torch.Tensor) and value.grad_fn and value.numel() == 1:
             yield (
                 f"forward keeps self.{name}, which looks like a loss that nothing would add. "
                 "Detach it, or use add_loss in a Keras block"

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -13,10 +12,12 @@ def of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Parameters, buffers and plain attributes. Any of them may have been drawn from the seed."""
     found = dict(module.named_parameters(remove_duplicate=False))
     found |= module.named_buffers(remove_duplicate=False)
-    return found | {name: t for name, t in attributes(module) if torch.is_tensor(t) and t.is_leaf}
+    return found | {
+        name: t for name, t in attributes(module) if isinstance(t, torch.Tensor) and t.is_leaf
+    }
 
 
-def attributes(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+def attributes(module: torch.nn.Module) -> Iterator[tuple[str, object]]:
     """All that it and its parts hold without registering it."""
     for prefix, part in module.named_modules():
         for name, value in torch_private.plain_values(part):
@@ -25,7 +26,7 @@ def attributes(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 def copied(module: torch.nn.Module) -> torch.nn.Module:
     """`deepcopy` alone refuses a computed tensor, such as the one that `weight_norm` keeps."""
-    computed = (t for _, t in attributes(module) if torch.is_tensor(t) and not t.is_leaf)
+    computed = (t for _, t in attributes(module) if isinstance(t, torch.Tensor) and not t.is_leaf)
     return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in computed})
 
 
