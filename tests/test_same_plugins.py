@@ -195,6 +195,17 @@ def test_every_command_refuses_a_run_whose_block_computes_something_else(
     assert not (tmp_path / "new").exists()
 
 
+def test_weights_are_never_given_the_constants_of_another_seed(trained, tmp_path):
+    run, options = trained / "run", {"workdir": tmp_path / "new", "plugins": plugin(tmp_path)}
+    tuned = {"data.dataset": trained / "data.npz", "model.init_from": str(run), "seed": 1}
+    for command in (
+        lambda: api.train(None, tuned, **options),
+        lambda: api.edit(run, {"seed": 1}, prune=0.5, **options),
+    ):
+        with pytest.raises(InputError, match=r"draws constants from the seed.*--seed=0"):
+            command()
+
+
 def test_a_comment_changes_nothing_and_more_dropout_only_bars_resuming(trained, tmp_path):
     run = shutil.copytree(trained / "run", tmp_path / "run")
     x, y = np.load(trained / "data.npz").values()

@@ -4,13 +4,15 @@ import math
 
 import psutil
 
-from ffn_lab.config import Config
+from ffn_lab.config import Config, ModelConfig
 from ffn_lab.data.dataset import Dataset
 from ffn_lab.errors import InputError
 from ffn_lab.layers import parts, registry
-from ffn_lab.models import builder, causality
+from ffn_lab.models import builder, causality, traced_graph
 from ffn_lab.models.cost import Cost
+from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.spec import DataSpec
+from ffn_lab.system.names import REGISTERED
 from ffn_lab.training.cluster import Cluster
 
 # A Keras model, another in a mixed precision, the best weights, the gradient,
@@ -71,6 +73,25 @@ def check_can_split(config: Config, spec: DataSpec) -> None:
             f"A batch of {config.train.batch_size:,} does not fit in memory, and splitting it "
             f"would change the result, because the {builder.plugins_named(config.model)} lets "
             "the examples of a batch affect each other. Lower --batch_size."
+        )
+
+
+def draws_constants(model: ModelConfig, spec: DataSpec) -> bool:
+    """Whether a user's plug-in gives each seed another graph, as a NumPy permutation does."""
+    if not any(name in REGISTERED[kind] for kind, name in model.plugin_parts):
+        return False
+    cores = (builder.build_core(model, spec, seed=seed) for seed in (0, 1))
+    return len({traced_graph.digest(core, (2, *spec.input_shape)) for core in cores}) > 1
+
+
+def check_same_constants(origin: object, config: Config, spec: DataSpec) -> None:
+    """For a new run that takes over the weights of another."""
+    if not (config.model.plugin_parts and isinstance(origin, RunFolder)):
+        return
+    if (seed := origin.config().seed) != config.seed and draws_constants(config.model, spec):
+        raise InputError(
+            f"The {builder.plugins_named(config.model)} draws constants from the seed, and the "
+            f"weights of {origin.path} fit only those of its own. Use --seed={seed}."
         )
 
 

@@ -33,6 +33,7 @@ def edit(
     started, devices = time.monotonic(), cluster.start(config.runtime)
     model = surgery.applied(config.model)
     before = load(origin, config, copies=checks.COPIES_TO_EDIT)
+    checks.check_same_constants(origin, config, before.spec)
     data = before.load_data()
     after = _rebuilt(before, model, swapped=surgery.swap) if model != config.model else before
     if surgery.swap:

@@ -14,12 +14,11 @@ from ffn_lab.data import sources
 from ffn_lab.data.dataset import Dataset
 from ffn_lab.data.rows import Readers
 from ffn_lab.errors import InputError, LabError, RunError, first_line
-from ffn_lab.models import builder, traced_graph
+from ffn_lab.models import builder
 from ffn_lab.models.builder import Built
 from ffn_lab.models.cost import Cost
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.system import plugins
-from ffn_lab.system.names import REGISTERED
 from ffn_lab.tools import checks, init_from, seen, trained
 from ffn_lab.training import batches
 from ffn_lab.training.cluster import Cluster, is_out_of_memory
@@ -120,13 +119,9 @@ class Session:
         return self._trainers[key]
 
     def draws_constants(self, config: Config, data: Dataset) -> bool:
-        """Whether a plug-in gives each seed another graph, so that each needs its own step."""
-        if not any(name in REGISTERED[kind] for kind, name in config.model.plugin_parts):
-            return False
+        """Then each seed needs its own compiled step."""
         if (key := compiled_as(config, data, self.cluster)) not in self._draws_constants:
-            cores = (builder.build_core(config.model, data.spec, seed=seed) for seed in (0, 1))
-            graphs = {traced_graph.digest(core, (2, *data.spec.input_shape)) for core in cores}
-            self._draws_constants[key] = len(graphs) > 1
+            self._draws_constants[key] = checks.draws_constants(config.model, data.spec)
         return self._draws_constants[key]
 
 
