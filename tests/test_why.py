@@ -21,6 +21,22 @@ from ffn_lab.studies.define import definition
 from ffn_lab.studies.run import commands, why
 from tests.support import InThisProcess, verses
 
+PLAIN = """
+import keras, ffn_lab.layers
+
+@ffn_lab.layers.register_block("plain_ffn")
+class Plain(keras.layers.Layer):
+    def __init__(self, hidden, **kwargs):
+        super().__init__(**kwargs)
+        self.up = keras.layers.Dense(hidden, "relu", use_bias=BIAS)
+
+    def build(self, shape):
+        self.down = keras.layers.Dense(shape[-1], use_bias=BIAS)
+
+    def call(self, x):
+        return self.down(self.up(x))
+"""
+
 
 def measured(task, values, curves=None):
     """The first arms of the shipped study, with made-up scores for their seeds."""
@@ -119,3 +135,16 @@ def test_why_resumes_is_reused_and_names_a_block_that_cannot_take_part(tmp_path,
     monkeypatch.setattr(InThisProcess, "started", [])
     again = api.challenge("token_gate", tiny, **asked, workdir=tmp_path / "b")
     assert again["tasks"] == first["tasks"] and not InThisProcess.started
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_the_labs_blocks_have_biases_only_if_the_plugin_has(tmp_path, monkeypatch, use_bias):
+    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    (tmp_path / "mine.py").write_text(PLAIN.replace("BIAS", str(use_bias)))
+    study = yaml.safe_load((why.STUDIES / "facts.yaml").read_text())
+    study |= {"arms": {"gelu": {}, "mine": {"model.block": "plain_ffn"}}}
+    study["grid"] = {"data.train_examples": [300]}
+    (tmp_path / "facts.yaml").write_text(yaml.safe_dump(study))
+    planned = api.ablate(tmp_path / "facts.yaml", dry_run=True, plugins=[tmp_path / "mine.py"])
+    sizes = [arm["params_by_part"]["blocks"] for arm in planned["arms"]]
+    assert sizes == [2 * 16 * 64 + use_bias * (16 + 64)] * 2

@@ -1,11 +1,13 @@
 """What the study of a task can settle only once its blocks are built."""
 
+import contextlib
 from dataclasses import replace
 
 from ffn_lab.config import settings
 from ffn_lab.errors import InputError
 from ffn_lab.models import cost
-from ffn_lab.studies.define.definition import Study
+from ffn_lab.store.spec import DataSpec
+from ffn_lab.studies.define.definition import Arm, Study
 from ffn_lab.tools.session import Session
 
 
@@ -14,7 +16,7 @@ def settled(study: Study, session: Session) -> tuple[Study, dict[str, str]]:
     if not study.options.task:
         return study, {}
     spec, absent = session.dataset(study.arms[0].config)[0].spec, dict[str, str]()
-    arms, sizes = list(study.arms), dict[str, set[int]]()
+    arms, sizes = _with_the_plugins_biases(study.arms, spec), dict[str, set[int]]()
     for at, arm in enumerate(arms):
         block = str(arm.factors["arm"])
         try:
@@ -36,3 +38,22 @@ def settled(study: Study, session: Session) -> tuple[Study, dict[str, str]]:
         raise InputError(f"No block can take part. {min(absent.values())}. Add one that can.")
     pairs = [(kept.index(i), kept.index(j)) for i, j in study.contrasts if {i, j} <= {*kept}]
     return replace(study, arms=tuple(arms[at] for at in kept), contrasts=tuple(pairs)), absent
+
+
+def _with_the_plugins_biases(arms: tuple[Arm, ...], spec: DataSpec) -> list[Arm]:
+    """Biases store a fifth of the facts, so the lab's blocks lose theirs if no plug-in has any."""
+    models = {arm.config.model.block: arm.config.model for arm in arms}  # The widest of each.
+    plugged = [name for name, model in models.items() if ("block", name) in model.plugin_parts]
+    biases = set()
+    for name in plugged:
+        with contextlib.suppress(InputError):  # Then it takes no part.
+            biases.add(cost.measure(models[name], spec).plugin_has_biases)
+    key = "model.block_args.use_bias"
+    return [
+        replace(arm, config=settings.replace(arm.config, {key: False}))
+        if biases == {False}
+        and arm.config.model.block not in (*plugged, "moe")
+        and key not in arm.fixed
+        else arm
+        for arm in arms
+    ]
