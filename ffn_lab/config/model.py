@@ -177,7 +177,7 @@ class ModelConfig(Section):
                 "model.positions=rotary acts inside the lab's attention, and not in "
                 f"model.token_mixing={self.token_mixing}. Set model.positions to true or false."
             )
-        pairs = (self.head_size or max(1, round(self.width / self.heads))) // 2
+        pairs = self.size_of_a_head // 2
         if len(self.rotary_stretch) not in (0, 1, pairs):
             raise ValueError(
                 f"model.rotary_stretch takes one value, or {pairs}: one for each speed."
@@ -244,6 +244,15 @@ class ModelConfig(Section):
     def size_multiple(self) -> int:
         """Sizes that the lab chooses are multiples of this."""
         return self.multiple_of or (ROUND_TO if self.width >= ROUND_FROM_WIDTH else 1)
+
+    @property
+    def size_of_a_head(self) -> int:
+        return self.head_size or max(1, round(self.width / self.heads))
+
+    @property
+    def biases_in_attention(self) -> str:
+        """none, qkv or all."""
+        return self.attention_bias.replace("auto", "all" if self.bias else "none")
 
     @property
     def has_plain_experts(self) -> bool:

@@ -290,7 +290,7 @@ def _attention(model: ModelConfig, layer: int, causal: bool) -> keras.Layer:
     # µP divides the scores by the head size, not its root.
     sharpness = model.attention_scale * model.width_ratio**-0.5
     shared: dict[str, Any] = {"causal": causal, "init": model.init, "sharpness": sharpness}
-    bias = model.attention_bias.replace("auto", "all" if model.bias else "none")
+    bias = model.biases_in_attention
     windows = model.sliding_window or (0,)
     options: dict[str, Any] = {
         "kv_heads": model.kv_heads,

@@ -120,7 +120,7 @@ class _Folder:
         return 1
 
     def attention(self, at: str, piece: Residual | None) -> None:
-        model, size = self.model, traits.head_size(self.model)
+        model, size = self.model, self.model.size_of_a_head
         scale = self.wrapper(f"{at}.input_layernorm", f"{at}.attention_output_norm", piece)
         weights: list[list[np.ndarray]] = [[], [], [], []]
         sharpness, norms = 1, [np.ones(size), np.ones(size)]

@@ -97,10 +97,6 @@ def of(model: ModelConfig) -> list[str]:
     return list(dict.fromkeys(found + _of_blocks(blocks(model)) + _of_attention(model)))
 
 
-def head_size(model: ModelConfig) -> int:
-    return model.head_size or max(1, round(model.width / model.heads))
-
-
 def windows(model: ModelConfig) -> list[int]:
     """For each layer, how many tokens it sees, or 0 for all."""
     listed = model.sliding_window or (0,)
@@ -165,8 +161,8 @@ def _of_blocks(layers: list[Block | None]) -> list[str]:
 
 
 def _of_attention(model: ModelConfig) -> list[str]:
-    bias = model.attention_bias.replace("auto", "all" if model.bias else "none")
-    size, seen = head_size(model), set(windows(model))
+    bias = model.biases_in_attention
+    size, seen = model.size_of_a_head, set(windows(model))
     has = {
         QK_NORM: model.qk_norm,
         NO_QK_NORM: not model.qk_norm,

@@ -54,7 +54,7 @@ def _attention(model: ModelConfig, family: Family, longest: int) -> Json:
     keys: Json = {
         "num_attention_heads": model.heads,
         "num_key_value_heads": model.kv_heads or model.heads,
-        "head_dim": traits.head_size(model),
+        "head_dim": model.size_of_a_head,
         "rope_theta": model.rotary_base,
         "rope_scaling": _rope_scaling(list(model.rotary_stretch), longest),
     }

@@ -91,7 +91,7 @@ def _with_joined_attention(tensors: Arrays, model: ModelConfig, by_head: bool) -
         maps = []
         for part in "qkv":
             values = tensors[name.replace("q_proj", f"{part}_proj")]
-            heads = values.reshape(-1, traits.head_size(model), *values.shape[1:])
+            heads = values.reshape(-1, model.size_of_a_head, *values.shape[1:])
             maps.append(np.repeat(heads, model.heads // len(heads), axis=0))
         stacked = np.stack(maps, axis=1 if by_head else 0)
         joined[name.replace("q_proj", "qkv_proj")] = stacked.reshape(-1, *values.shape[1:])

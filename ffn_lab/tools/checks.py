@@ -1,6 +1,7 @@
 """Refuses a network that this machine cannot hold, or that would see what it has to predict."""
 
 import math
+from collections.abc import Callable
 
 import psutil
 
@@ -84,11 +85,11 @@ def draws_constants(model: ModelConfig, spec: DataSpec) -> bool:
     return len({traced_graph.digest(core, (2, *spec.input_shape)) for core in cores}) > 1
 
 
-def check_same_constants(origin: object, config: Config, spec: DataSpec) -> None:
-    """For a new run that takes over the weights of another."""
+def check_same_constants(origin: object, config: Config, draws: Callable[[], bool]) -> None:
+    """For a new run that takes over the weights of another. `draws` is `draws_constants`."""
     if not (config.model.plugin_parts and isinstance(origin, RunFolder)):
         return
-    if (seed := origin.config().seed) != config.seed and draws_constants(config.model, spec):
+    if (seed := origin.config().seed) != config.seed and draws():
         raise InputError(
             f"The {builder.plugins_named(config.model)} draws constants from the seed, and the "
             f"weights of {origin.path} fit only those of its own. Use --seed={seed}."

@@ -33,7 +33,9 @@ def edit(
     started, devices = time.monotonic(), cluster.start(config.runtime)
     model = surgery.applied(config.model)
     before = load(origin, config, copies=checks.COPIES_TO_EDIT)
-    checks.check_same_constants(origin, config, before.spec)
+    checks.check_same_constants(
+        origin, config, lambda: checks.draws_constants(config.model, before.spec)
+    )
     data = before.load_data()
     after = _rebuilt(before, model, swapped=surgery.swap) if model != config.model else before
     if surgery.swap:

@@ -44,7 +44,9 @@ class Network:
         if origin := init_from.origin_of(config):
             data = replace(data, spec=init_from.input_statistics(origin, config, data.spec))
             init_from.check_head_is_trained(origin, config, data.spec)
-            checks.check_same_constants(origin, config, data.spec)
+            checks.check_same_constants(
+                origin, config, lambda: session.draws_constants(config, data)
+            )
         key = compiled_as(config, data, session.cluster)
         if key not in session.checked:
             measured = cost.measure(config.model, data.spec)

@@ -48,12 +48,11 @@ def _with_the_plugins_biases(arms: tuple[Arm, ...], spec: DataSpec) -> list[Arm]
     for name in plugged:
         with contextlib.suppress(InputError):  # Then it takes no part.
             biases.add(cost.measure(models[name], spec).plugin_has_biases)
-    key = "model.block_args.use_bias"
-    return [
-        replace(arm, config=settings.replace(arm.config, {key: False}))
-        if biases == {False}
-        and arm.config.model.block not in (*plugged, "moe")
-        and key not in arm.fixed
-        else arm
-        for arm in arms
-    ]
+    if biases != {False}:
+        return list(arms)
+    key, changed = "model.block_args.use_bias", []
+    for arm in arms:
+        if arm.config.model.block not in (*plugged, "moe") and key not in arm.fixed:
+            arm = replace(arm, config=settings.replace(arm.config, {key: False}))
+        changed.append(arm)
+    return changed
