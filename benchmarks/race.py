@@ -37,11 +37,15 @@ BACKBONE |= {"train.steps": 1000, "train.optimizer": "adamw"}
 
 
 def timed(command: list[str | Path], more: dict[str, str]) -> tuple[Any, float]:
-    began = time.perf_counter()
-    ended = subprocess.run(command, capture_output=True, text=True, env=environment(more))
+    with tempfile.TemporaryDirectory() as cache:
+        began = time.perf_counter()
+        ended = subprocess.run(
+            command, capture_output=True, text=True, env=environment(cache, more)
+        )
+        seconds = time.perf_counter() - began
     if ended.returncode:
         sys.exit(ended.stderr)
-    return json.loads(ended.stdout), time.perf_counter() - began
+    return json.loads(ended.stdout), seconds
 
 
 def with_lab(*words: str) -> tuple[Job, float]:

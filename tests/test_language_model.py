@@ -47,6 +47,7 @@ VARIANTS = [
     {},
     {"model.block": "swiglu", "model.norm_position": "post"},
     LLAMA,
+    LLAMA | {"model.name": "modern"},
     LLAMA | {"model.sliding_window": 3, "model.head_size": 6, "model.attention_bias": "qkv"},
     {
         "model.name": "llama",

@@ -55,44 +55,54 @@ def fetched(site):
 def test_the_plan_has_the_published_shapes_and_asks_the_hub_for_nothing(site, capsys):
     plan = api.challenge("relu2", **ONE_RIVAL, hours=1e9, dry_run=True)
     sizes = plan["arms"][:10:2]
-    for arm, depth in zip(sizes, (2, 4, 6, 8, 12), strict=True):
-        model, train, width = arm["config"]["model"], arm["config"]["train"], 64 * depth
-        assert (model["depth"], model["width"], model["heads"]) == (depth, width, depth)
-        assert (model["context"], model["rotary_base"]) == (512, 10_000)
+    for arm, depth in zip(sizes, (4, 6, 8, 12, 16), strict=True):
+        model, train, width = arm["config"]["model"], arm["config"]["train"], 32 * depth
+        assert (model["depth"], model["width"], model["heads"]) == (depth, width, depth / 2)
+        assert (model["context"], model["rotary_base"]) == (256, 10_000)
+        assert (model["name"], train["batch_size"]) == ("modern", 16 * depth)
         # µP's factor on the scores, 1 / √(width / 64), is undone for heads that keep their size.
-        assert model["attention_scale"] ** 2 == pytest.approx(depth)
-        assert arm["params_by_part"]["blocks"] == (12 * width + 2) * width * depth
-        tokens = train["steps"] * train["batch_size"] * 512
-        assert tokens == pytest.approx(20 * (12 * width * depth + 8192) * width, rel=0.002)
+        assert model["attention_scale"] ** 2 == pytest.approx(depth / 2)
+        # Beside the matrices and the norms: QK-norm's gains, and three scalars.
+        assert arm["params_by_part"]["blocks"] == ((12 * width + 2) * width + 128 + 3) * depth - 1
+        tokens = train["steps"] * train["batch_size"] * 256
+        assert tokens == pytest.approx(20 * (12 * width * depth + 2048) * width, rel=0.002)
         assert arm["passes"] <= 1
     assert [arm["is_costly"] for arm in sizes] == [False, False, True, True, True]
     assert plan["trials"] == 2 * (3 + 16 + 16 + 3 * 12 + 16)
-    assert (
-        plan["download_bytes"] == 35 * 10**8 and not site.asked
-    )  # 1.83B tokens, and one held out.
-    assert "downloads 35 shards" in capsys.readouterr().out
+    # 1.03B tokens, and one shard that is held out.
+    assert plan["download_bytes"] == 20 * 10**8 and not site.asked
+    assert "downloads 20 shards" in capsys.readouterr().out
 
 
 def test_hours_choose_how_far_up_it_goes(monkeypatch, tmp_path):
     monkeypatch.setattr(estimate, "flops_a_second", lambda: 1e11)
-    sizes = {"sizes": "blocks:0.4M,blocks:3.1M", **ONE_RIVAL}
+    sizes = {"sizes": "blocks:0.8M,blocks:2.7M", **ONE_RIVAL}
     both = api.challenge("relu2", **sizes, seeds=4, dry_run=True)["estimated_seconds"] / 3600
     plan = api.challenge("relu2", **sizes, seeds=4, hours=0.99 * both, dry_run=True)
-    assert {arm["rung"]["size"] for arm in plan["arms"]} == {"400k"}
+    assert {arm["rung"]["size"] for arm in plan["arms"]} == {"800k"}
     with pytest.raises(InputError, match=r"Even the smallest size may take .* --hours=0\.5"):
         api.challenge("relu2", **sizes, hours=0.5, workdir=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
-def test_sizes_from_a_million_up_take_the_nearest_standard_shapes():
-    plan = api.challenge("relu2", sizes="params:2.6M,params:7M", rivals="gelu", dry_run=True)
-    assert [arm["params"] for arm in plan["arms"][:4:2]] == [2_491_008, 7_342_336]
+def test_it_goes_as_far_as_one_hour_by_default(monkeypatch):
+    monkeypatch.setattr(estimate, "flops_a_second", lambda: 1e14)
+    usual, one, nine = (
+        {arm["name"] for arm in api.challenge("relu2", **ONE_RIVAL, **hours, dry_run=True)["arms"]}
+        for hours in ({}, {"hours": 1}, {"hours": 9})
+    )
+    assert usual == one < nine
+
+
+def test_large_sizes_take_the_nearest_standard_shapes_with_an_even_depth():
+    plan = api.challenge("relu2", sizes="blocks:0.75M,blocks:4.5M", rivals="gelu", dry_run=True)
+    assert [arm["config"]["model"]["depth"] for arm in plan["arms"][:4:2]] == [4, 8]
 
 
 def test_a_text_that_is_too_small_is_refused_before_anything_is_written(tmp_path):
     text = {"data.dataset": verses(tmp_path), "model.context": 32}
     with pytest.raises(InputError, match=r"verses.txt is too small .* the plan needs"):
-        api.challenge("relu2", text, **ONE_RIVAL, sizes="blocks:0.4M", workdir=tmp_path / "out")
+        api.challenge("relu2", text, **ONE_RIVAL, sizes="blocks:0.8M", workdir=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -102,14 +112,15 @@ def test_a_plan_that_would_fill_the_disk_is_refused_before_the_download(
     room = commands.shutil.disk_usage(tmp_path)._replace(free=10**9)
     monkeypatch.setattr(commands.shutil, "disk_usage", lambda _: room)
     with pytest.raises(InputError, match=r"needs about .* GB of disk, and .* has 1\.0 GB free"):
-        api.challenge("relu2", **ONE_RIVAL, sizes="blocks:0.4M", workdir=tmp_path / "out")
+        api.challenge("relu2", **ONE_RIVAL, sizes="blocks:0.8M", workdir=tmp_path / "out")
     assert not site.asked
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--ladder=standard", "Say how far up"),
+        ("--ladder=standard --quick", "a size of the small ladder"),
+        ("--ladder=standard --ray=auto", "Give --sizes"),
         ("--ladder=large", "no ladder named large"),
         ("--ladder=small --hours=2", "--hours is for the standard ladder"),
         ("--hours=0", "should be above 0"),
@@ -154,7 +165,7 @@ def test_the_two_smallest_sizes_run_and_a_shorter_ladder_reuses_their_rivals(
     short |= {"model.context": 64, "data.evaluation_bytes": 1000, "probes.enabled": False}
     options = {"settings": short, "seeds": 2, **ONE_RIVAL}
     found = api.challenge(
-        "relu2", **options, sizes="blocks:0.4M,blocks:3.1M", workdir=tmp_path / "a"
+        "relu2", **options, sizes="blocks:0.8M,blocks:2.7M", workdir=tmp_path / "a"
     )
     assert found["status"] == "finished" and found["dataset"] == "FineWeb-Edu"
     needed = -(-max(arm["training_data"] for arm in found["arms"]) // 2000)
@@ -162,6 +173,6 @@ def test_the_two_smallest_sizes_run_and_a_shorter_ladder_reuses_their_rivals(
     (rival,) = found["rivals"]
     assert len(rival["sizes"]) == 2 and rival["longer"]["times"] == 4
     page = (tmp_path / "a" / "report.html").read_text()
-    assert "On FineWeb-Edu by 8,192 subwords, from 400k to 3.1M non-embedding parameters" in page
-    other = api.challenge("silu", **options, sizes="blocks:0.4M", workdir=tmp_path / "b")
+    assert "On FineWeb-Edu by 2,048 subwords, from 800k to 2.7M non-embedding parameters" in page
+    other = api.challenge("silu", **options, sizes="blocks:0.8M", workdir=tmp_path / "b")
     assert other["trials"] == {"run": 4, "reused": 4}

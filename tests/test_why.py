@@ -15,11 +15,11 @@ from ffn_lab.data import sources
 from ffn_lab.errors import InputError, InterruptError
 from ffn_lab.report import figures, leaderboard
 from ffn_lab.report.tasks import sentence
-from ffn_lab.store.results import Curves, Quantity
+from ffn_lab.store.results import Curves, Leaderboard, Quantity
 from ffn_lab.studies.decide import tasks
 from ffn_lab.studies.define import definition
 from ffn_lab.studies.run import commands, why
-from tests.support import InThisProcess, verses
+from tests.support import ROOT, InThisProcess, verses
 
 PLAIN = """
 import keras, ffn_lab.layers
@@ -91,7 +91,7 @@ def test_an_unknown_task_and_other_data_for_a_task_are_refused():
 
 
 def test_a_leaderboard_has_a_column_for_each_task_that_was_measured():
-    board = leaderboard.shipped()
+    board = Leaderboard.model_validate_json((ROOT / "docs" / "leaderboard.json").read_bytes())
     slope = {"smooth": Quantity(value=-2, interval=(-2.5, -1.5))}
     blocks = [b.model_copy(update={"tasks": t}) for b, t in zip(board.blocks, [slope, None])]  # noqa: B905
     header, rows = leaderboard.table(board.model_copy(update={"blocks": blocks}))

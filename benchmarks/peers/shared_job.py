@@ -31,7 +31,9 @@ def main() -> None:
         jobs[name] = run.size().as_json() | {
             "data": path,
             "epoch": run.data.epoch,
-            "spec": run.data.spec.model_dump(mode="json"),
+            # A job goes on a command line, which a vocabulary's tokens would not fit.
+            "spec": run.data.spec.model_dump(mode="json", exclude={"classes"}),
+            "classes": len(run.data.spec.classes),
             "config": settings.as_settings(run.config),
             "gpus": session.cluster.replicas if session.cluster.kind == "GPU" else 0,
             "peak_flops": session.cluster.devices.peak_flops,

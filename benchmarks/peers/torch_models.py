@@ -120,5 +120,5 @@ class Llama(nn.Module):
 def from_job(job: dict[str, Any]) -> nn.Module:
     config, spec = job["config"], job["spec"]
     if config["model.stem"] == "tokens":
-        return Llama(config, len(spec["classes"]))
-    return Stack(config, *spec["input_shape"][1:], len(spec["classes"]))
+        return Llama(config, job["classes"])
+    return Stack(config, *spec["input_shape"][1:], job["classes"])

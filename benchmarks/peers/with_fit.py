@@ -32,7 +32,8 @@ def main() -> None:
         x = (x - x.mean()) / x.std()
     tf.config.experimental.enable_tensor_float_32_execution(config.runtime.tf32)
     with strategy_for(config.runtime.replicas or 1, "GPU" if job["gpus"] else "CPU").scope():
-        model = builder.build_core(config.model, DataSpec.model_validate(job["spec"]))
+        spec = DataSpec(**job["spec"], classes=tuple(map(str, range(job["classes"]))))
+        model = builder.build_core(config.model, spec)
         model.compile(
             keras.optimizers.AdamW(1e-3),
             keras.losses.SparseCategoricalCrossentropy(from_logits=True),

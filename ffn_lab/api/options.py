@@ -34,8 +34,9 @@ OPTIONS = {
     "model": Option(
         "NAME",
         "mlp, plain, residual (the default on tables and vectors), mixer (the default), "
-        "mixer_long, transformer (the default on text), llama, linear, trees, bare (the default on "
-        "a task), or a published size: mixer_s32, mixer_s16, mixer_b32, mixer_b16 or mixer_l16.",
+        "mixer_long, transformer (the default on text), llama, modern, linear, trees, bare (the "
+        "default on a task), or a published size: mixer_s32, mixer_s16, mixer_b32, mixer_b16 or "
+        "mixer_l16.",
     ),
     "settings": Option(
         "KEY=VALUE", "Settings of docs/settings.md, such as model.width.", repeated_as="set"
@@ -88,10 +89,12 @@ OPTIONS = {
     ),
     "ladder": Option(
         "small|standard",
-        "small suits any machine, and is the default. standard goes from 0.4M to 85M parameters on "
-        "FineWeb-Edu, and needs a GPU and either hours or sizes. Sizes from 1M up choose it too.",
+        "small suits any machine, and is the default. standard goes from 0.8M to 50M parameters on "
+        "FineWeb-Edu, and needs a GPU. Sizes from 0.75M up choose it too.",
     ),
-    "hours": Option("H", "Go as far up the standard ladder as this many hours allow."),
+    "hours": Option(
+        "H", "Go as far up the standard ladder as this many hours allow. Without sizes, it is 1."
+    ),
     "dry_run": Option("", "Show the plan, with its time and its disk space, and train nothing."),
     "jobs": Option(
         "N",

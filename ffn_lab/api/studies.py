@@ -34,7 +34,7 @@ _ON_A_LADDER = (
     setting_flags=TRAINING,
     keywords=fields(Challenge, "rivals", *_ON_A_LADDER),
     help={
-        "model": "The preset to put the block in. The default is llama, or the usual preset for "
+        "model": "The preset to put the block in. The default is modern, or the usual preset for "
         "data that is not text.",
         "seeds": "How many seeds each block trains with. By default they are added as needed.",
         "max_seeds": "The most seeds that a block may get. The default is 8, or 6 on the "
@@ -67,7 +67,7 @@ def challenge(
     help={
         "block": "The blocks to rank beside GELU, as names or Python files. The default is every "
         "built-in block, squared ReLU, the catalogue and those of the plug-ins.",
-        "model": "The preset to put the blocks in. The default is llama.",
+        "model": "The preset to put the blocks in. The default is modern.",
         "seeds": "How many seeds each block trains with. The default is 4.",
     },
     examples="""

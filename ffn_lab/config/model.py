@@ -41,6 +41,7 @@ _OF_ATTENTION: tuple[str, ...] = (
     "kv_heads",
     "head_size",
     "qk_norm",
+    "value_residual",
     "attention_bias",
     "attention_scale",
 )
@@ -96,6 +97,9 @@ class ModelConfig(Section):
     rotary_base: Annotated[Positive, Field(gt=1)] = 10_000.0
     rotary_stretch: Annotated[tuple[Positive, ...], Sizes] = ()
     embedding: Annotated[Size, Field(le=1024)] = 8
+    embedding_deviation: Positive = 0.02
+    embedding_norm: bool = False
+    embedding_shortcut: bool = False
     width: Size = 128
     depth: Annotated[int, Number, Field(ge=0, le=MAX_DEPTH)] = 2
     hidden: Annotated[tuple[Size, ...], Sizes, Field(max_length=MAX_DEPTH)] = ()
@@ -116,6 +120,7 @@ class ModelConfig(Section):
     kv_heads: Annotated[Size | None, Number] = None
     head_size: Annotated[Size | None, Number] = None
     qk_norm: bool = False
+    value_residual: bool = False
     attention_bias: Annotated[Literal["auto", "none", "qkv", "all"], Word] = "auto"
     attention_scale: Positive = 1.0
     sliding_window: Annotated[tuple[Annotated[int, Field(ge=0, le=10**9)], ...], Sizes] = ()
@@ -131,6 +136,7 @@ class ModelConfig(Section):
     zero_branch: bool = False
     zero_head: bool = False
     tie_head: bool = False
+    logit_cap: Annotated[Positive | None, Number] = None
     parametrization: Annotated[Literal["standard", "mup"], Word] = "standard"
     base_width: Size = 64
     init_from: Annotated[str, Field(min_length=1)] | None = None
@@ -331,7 +337,7 @@ class ModelConfig(Section):
         is_mlp = self.token_mixing in ("mlp", "gating")
         is_users = self.token_mixing not in names.BUILT_IN["token_mixing"]
         is_read = {
-            "context": self.stem == "tokens",
+            **dict.fromkeys(("context", "embedding_deviation"), self.stem == "tokens"),
             "heads": is_attention or is_users,
             **dict.fromkeys(_OF_ATTENTION, is_attention),
             "rotary_base": is_attention and self.positions == "rotary",

@@ -21,14 +21,14 @@ _IN_A_STUDY: Settings = {"probes.count": 1, "probes.images": False, "train.evalu
 
 
 def resolve(given: Settings, *, in_study: bool = False) -> Config:
-    """In a study a preset gives only its architecture, so that all arms share one recipe."""
+    """In a study a preset gives only its backbone, so that all arms share one recipe."""
     return with_preset(given, in_study=in_study)[0]
 
 
 def with_preset(given: Settings, *, in_study: bool = False) -> tuple[Config, Settings]:
     kind = kind_given(given)
     chosen = preset(given.get("model.name") or default_model(kind), kind)
-    base = _IN_A_STUDY | recipe(kind) | _architecture(chosen) if in_study else recipe(kind) | chosen
+    base = _IN_A_STUDY | recipe(kind) | _backbone(chosen) if in_study else recipe(kind) | chosen
     config = validate(base | layered(given) | {"model.name": chosen["model.name"]})
     if kind == "text" and not config.model.window:  # Only now is a folder known to hold texts.
         raise InputError(SEES_LATER_TOKENS.format(f"model.stem={config.model.stem}"))
@@ -49,7 +49,7 @@ def preset(name: object, kind: str = "images") -> Settings:
     chosen = _preset_file(name)
     # A network's own recipe was tuned on images.
     if kind not in ("images", "colour") and chosen.get("model.block") != TREES:
-        chosen = _architecture(chosen)
+        chosen = _backbone(chosen)
     if kind == "text" and chosen.get("model.stem") == "patches":
         chosen["model.stem"] = "tokens"
     changes = CONFIGS / "models" / kind / f"{chosen['model.name']}.yaml"
@@ -85,5 +85,11 @@ def layered(*layers: Settings) -> Settings:
     return merged
 
 
-def _architecture(chosen: Settings) -> Settings:
-    return {key: value for key, value in chosen.items() if key.startswith("model.")}
+def _backbone(chosen: Settings) -> Settings:
+    """The architecture and, for a language model, the training that its own file asks for.
+
+    `modern` is not itself without that: its embedding starts 50 times as large as `llama`'s.
+    """
+    own = _preset_file(chosen["model.name"])
+    kept = own if own.get("model.stem") == "tokens" else {}
+    return {key: value for key, value in chosen.items() if key.startswith("model.") or key in kept}

@@ -41,6 +41,8 @@ def _parts(value: Any) -> Any:
 class TrainConfig(Section):
     optimizer: Annotated[Literal["adamw", "muon", "sgd"], Word] = "muon"
     learning_rate: Positive = 3e-3
+    embedding_rate: Positive = 1.0
+    head_rate: Positive = 1.0
     weight_decay: NonNegative = 0.1
     adam_beta1: Fraction = 0.9
     adam_beta2: Fraction = 0.999

@@ -13,7 +13,8 @@ them to int8 or int4, and save and load the result. Import `ffn_lab.layers` befo
 warns if it gets a mask. Quantizing leaves routed experts as they are.
 """
 
-from ffn_lab.layers import attention, columns, inputs, tokens  # noqa: F401  (saved models need them)
+# Saved models need the first five.
+from ffn_lab.layers import attention, backbone, columns, inputs, tokens  # noqa: F401
 from ffn_lab.layers.experts import MixtureOfExperts
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward
 from ffn_lab.layers.mixer import MixerBlock

@@ -9,7 +9,7 @@ from keras import ops
 
 from ffn_lab.layers import notes, parts
 from ffn_lab.layers.composite import Composite
-from ffn_lab.layers.parts import Shape, Tensor
+from ffn_lab.layers.parts import Shape, Tensor, WeightRole
 
 Cache = tuple[Tensor, Tensor]  # Keys and values, as (batch, heads, tokens, head size).
 _MASKED = -1e30
@@ -100,6 +100,8 @@ class GroupedAttention(Composite):
         window: A causal token sees only so many tokens, itself included (Jiang et al. 2023).
         output_bias: Whether the output's map has a bias, if that differs from `use_bias`.
         qk_norm: Apply an RMS norm to each head's queries and keys, with this `epsilon`.
+        value_residual: After the first block, which `place` tells, the values are (1 − λ)·v + λ·v₁
+            for the first block's v₁. λ is learned, and starts at ½ (Zhou et al. 2024).
         causal, init, sharpness, use_bias: As for `SelfAttention` and `FeedForward`.
     """
 
@@ -115,6 +117,7 @@ class GroupedAttention(Composite):
         output_bias: bool | None = None,
         qk_norm: bool = False,
         epsilon: float = 1e-6,
+        value_residual: bool = False,
         causal: bool = False,
         use_bias: bool = False,
         init: str = "glorot",
@@ -131,6 +134,8 @@ class GroupedAttention(Composite):
         self.output_bias = use_bias if output_bias is None else output_bias
         self.qk_norm = qk_norm
         self.epsilon = epsilon
+        self.value_residual = value_residual
+        self.is_first = not (self.place and self.place[0])
         self.causal = causal
         self.use_bias = use_bias
         self.init = init
@@ -151,6 +156,9 @@ class GroupedAttention(Composite):
         ]
         for norm in self.norms:
             norm.build((None, None, None, self.head_size))
+        if self.value_residual and not self.is_first:
+            half = keras.initializers.Constant(0.5)
+            self.first_share = self.add_weight((), half, autocast=False, name="first_share")
 
     def call(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._written(_attend(*self._heads(x, 0), self.causal, mask, self.window))
@@ -172,7 +180,15 @@ class GroupedAttention(Composite):
         if self.rotary_base:
             speeds = _speeds(self.rotary_base, self.head_size) / (self.rotary_stretch or 1)
             queries, keys = (_rotated(vectors, start, speeds) for vectors in (queries, keys))
-        return queries * self.sharpness, keys, split(self.value)
+        return queries * self.sharpness, keys, self._with_first(split(self.value))
+
+    def _with_first(self, values: Tensor) -> Tensor:
+        if not self.value_residual:
+            return values
+        first = notes.of_first_block("values", values, self.is_first)
+        if self.is_first:
+            return values
+        return parts.weighted_sum((1 - self.first_share, values), (self.first_share, first))
 
     def _written(self, y: Tensor) -> Tensor:
         batch, _, tokens, _ = ops.shape(y)
@@ -182,13 +198,16 @@ class GroupedAttention(Composite):
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
+    def weight_roles(self) -> list[WeightRole]:
+        return [WeightRole(self.first_share, "vector")] if hasattr(self, "first_share") else []
+
     def multiply_adds(self, input_shape: Shape) -> int:
         tokens, maps = input_shape[1], (self.query, self.key, self.value, self.down)
         return int(tokens * (parts.kernel_size(*maps) + 2 * tokens * self.query.units))
 
     def get_config(self) -> dict[str, Any]:
         names = "heads kv_heads rotary_base qk_norm epsilon causal use_bias init sharpness"
-        names += " head_size rotary_stretch window output_bias"
+        names += " head_size rotary_stretch window output_bias value_residual"
         return super().get_config() | {name: getattr(self, name) for name in names.split()}
 
 

@@ -4,7 +4,10 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+Shared = dict[str, Any]
+_T = TypeVar("_T")
 
 
 class Routing(NamedTuple):
@@ -31,16 +34,43 @@ class Notes:
 
 
 _CURRENT: contextvars.ContextVar[Notes | None] = contextvars.ContextVar("notes", default=None)
+_SHARED: contextvars.ContextVar[Shared | None] = contextvars.ContextVar("shared", default=None)
 current = _CURRENT.get
 
 
+def taking(notes: Notes) -> contextlib.AbstractContextManager[Notes]:
+    return _setting(_CURRENT, notes)
+
+
+def sharing(tensors: Shared) -> contextlib.AbstractContextManager[Shared]:
+    """Goes around a forward pass, or around each of its layers in turn."""
+    return _setting(_SHARED, tensors)
+
+
+def shared() -> Shared:
+    """What the earlier layers of this forward pass have left for the later ones."""
+    if (tensors := _SHARED.get()) is None:
+        raise ValueError(
+            "This layer shares tensors with other layers of its model, so it cannot run without "
+            "them. Call the whole model."
+        )
+    return tensors
+
+
+def of_first_block(name: str, own: Any, is_first: bool) -> Any:
+    """The first block's tensor of this name. Each block gives its `own`."""
+    if is_first:
+        shared()[name] = own
+    return shared()[name]
+
+
 @contextlib.contextmanager
-def taking(notes: Notes) -> Iterator[Notes]:
-    token = _CURRENT.set(notes)
+def _setting(variable: contextvars.ContextVar[_T | None], value: _T) -> Iterator[_T]:
+    token = variable.set(value)
     try:
-        yield notes
+        yield value
     finally:
-        _CURRENT.reset(token)
+        variable.reset(token)
 
 
 def fused_attention() -> Callable[..., Any] | None:

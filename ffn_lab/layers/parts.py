@@ -154,6 +154,12 @@ def on_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))
 
 
+def weighted_sum(*terms: tuple[Tensor, Tensor]) -> Tensor:
+    """Of (scalar, tensor) pairs. In 16 bits, a step would be too small to move a scalar near 1."""
+    total = sum(weight * ops.cast(x, "float32") for weight, x in terms)
+    return ops.cast(total, terms[0][1].dtype)
+
+
 def rounded(units: float, multiple: int) -> int:
     """The nearest positive multiple."""
     return multiple * max(1, round(units / multiple))

@@ -1,5 +1,6 @@
 """The two ends of a language model: from token ids to vectors, and back through the same table."""
 
+import functools
 from typing import Any, Self
 
 import keras
@@ -14,20 +15,29 @@ from ffn_lab.layers.parts import Shape, Tensor, WeightRole
 class TokenEmbedding(keras.layers.Layer):
     """(batch, up to `context` token ids) → (batch, tokens, `width`).
 
-    With `positions`, a learned embedding of each token's position is added.
+    With `positions`, a learned embedding of each token's position is added. Both tables start
+    with this standard `deviation`.
     """
 
     def __init__(
-        self, vocabulary: int, width: int, context: int, *, positions: bool = True, **kwargs: Any
+        self,
+        vocabulary: int,
+        width: int,
+        context: int,
+        *,
+        positions: bool = True,
+        deviation: float = 0.02,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.vocabulary = vocabulary
         self.width = width
         self.context = context
         self.positions = positions
+        self.deviation = deviation
 
     def build(self, input_shape: Shape) -> None:
-        normal = parts.INITIALIZERS["normal"]
+        normal = functools.partial(keras.initializers.RandomNormal, stddev=self.deviation)
         # It is read in float32, or the gradients of a frequent token would be summed in 16 bits.
         self.table = self.add_weight(
             (self.vocabulary, self.width), normal(), autocast=False, name="embeddings"
@@ -64,7 +74,7 @@ class TokenEmbedding(keras.layers.Layer):
         return 0
 
     def get_config(self) -> dict[str, Any]:
-        names = ("vocabulary", "width", "context", "positions")
+        names = ("vocabulary", "width", "context", "positions", "deviation")
         return super().get_config() | {name: getattr(self, name) for name in names}
 
 

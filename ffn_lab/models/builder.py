@@ -16,6 +16,7 @@ from ffn_lab.config.given import check_names
 from ffn_lab.errors import InputError, either, first_line
 from ffn_lab.layers import parts, patches, registry, token_mixing
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
+from ffn_lab.layers.backbone import EmbeddingNorm, EmbeddingShortcut, LogitCap, SharingModel
 from ffn_lab.layers.columns import ColumnFeatures, ColumnTokens
 from ffn_lab.layers.experts import MixtureOfExperts
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
@@ -81,7 +82,9 @@ def build_core(
             x = layer(x, **registry.tokens_for(layer, inputs))
             biases.drop_defaults(layer)
             initial.reseed(seed, f"after {layer.name}")  # The next layer is made now.
-        core = keras.Model(inputs, x, name="core")
+        # A stored model's weights go by its class, so one that shares nothing stays Keras's own.
+        shares = model.embedding_shortcut or model.value_residual
+        core = (SharingModel if shares else keras.Model)(inputs, x, name="core")
         if seed is not None and precision not in _MIXED:
             initial.draw(core, model, seed)
     return core
@@ -156,15 +159,27 @@ def _layers(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
     """Each is made only once the one before it has been built."""
     for stem in _stem(model, spec):
         yield stem
-    yield from _blocks(model, spec)
+    if model.embedding_norm and model.block != "dense":
+        yield EmbeddingNorm(model.norm_epsilon, name="stem_norm")
+    for count, block in enumerate(_blocks(model, spec)):
+        if model.embedding_shortcut and model.block != "dense":
+            yield EmbeddingShortcut(is_first=not count, name=f"{block.name}_shortcut")
+        yield block
     yield from _head(model, spec, stem)
+    if model.logit_cap and model.block != "dense":
+        yield LogitCap(model.logit_cap, dtype="float32", name="head_cap")
 
 
 def _stem(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
     is_learned = model.positions is True
     if model.stem == "tokens":
         yield TokenEmbedding(
-            len(spec.classes), model.width, model.context, positions=is_learned, name="stem"
+            len(spec.classes),
+            model.width,
+            model.context,
+            positions=is_learned,
+            deviation=model.embedding_deviation,
+            name="stem",
         )
         return
     columns: dict[str, Any] = {
@@ -266,7 +281,7 @@ def _token_mixer(model: ModelConfig, spec: DataSpec, place: tuple[int, int]) -> 
             init = "zeros" if model.zero_branch else model.init
             return token_mixing.TokenLinear(init=init, name="mixing")
         case "attention":
-            return _attention(model, place[0], causal)
+            return _attention(model, place, causal)
         case "pool":
             return token_mixing.TokenPooling(name="mixing")
     offered = {"hidden": model.token_hidden, "heads": model.heads, "causal": causal}
@@ -285,7 +300,7 @@ def _offered(model: ModelConfig, spec: DataSpec, cls: type[keras.Layer]) -> dict
     return offered | ({"vocabulary": len(spec.classes)} if spec.tokens else {})
 
 
-def _attention(model: ModelConfig, layer: int, causal: bool) -> keras.Layer:
+def _attention(model: ModelConfig, place: tuple[int, int], causal: bool) -> keras.Layer:
     """Keras's own, unless an option needs ours."""
     # µP divides the scores by the head size, not its root.
     sharpness = model.attention_scale * model.width_ratio**-0.5
@@ -297,13 +312,15 @@ def _attention(model: ModelConfig, layer: int, causal: bool) -> keras.Layer:
         "head_size": model.head_size,
         "rotary_base": model.rotary_base if model.positions == "rotary" else None,
         "qk_norm": model.qk_norm,
+        "value_residual": model.value_residual,
     }
     if bias == "all" and not any((*options.values(), *windows)):
         return SelfAttention(model.heads, **shared, name="attention")
     return GroupedAttention(
         model.heads,
         rotary_stretch=model.rotary_stretch,
-        window=windows[layer % len(windows)] or None,
+        window=windows[place[0] % len(windows)] or None,
+        place=place,
         epsilon=model.norm_epsilon,
         use_bias=bias != "none",
         output_bias=bias == "all",

@@ -44,7 +44,8 @@ def with_plugins(model: ModelConfig, spec: DataSpec) -> Iterator[tuple[keras.Lay
     classes = [plugged_in(kind)[name] for kind, name in model.plugin_parts if kind != "activation"]
     if not any(map(registry.reads_tokens, classes)):
         spec = spec.model_copy(update={"classes": ("a", "b")})  # A vocabulary can be large.
-    core = builder.build_core(model, spec, seed=0)
+    alone = dict.fromkeys(("embedding_shortcut", "value_residual", "zero_branch"), False)
+    core = builder.build_core(model.model_copy(update=alone), spec, seed=0)
     has_function = any(key == "activation" for key, _ in model.plugin_parts)
     for layer in core.layers[2:-1]:
         for piece in builder.pieces(layer):

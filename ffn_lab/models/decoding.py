@@ -5,9 +5,9 @@ import numpy as np
 import tensorflow as tf
 
 from ffn_lab.config import ModelConfig
-from ffn_lab.layers import MixerBlock, registry
+from ffn_lab.layers import MixerBlock, Residual, notes, registry
 from ffn_lab.layers.attention import Cache
-from ffn_lab.models import builder, params
+from ffn_lab.models import builder
 
 
 class Decoder:
@@ -42,21 +42,23 @@ class Decoder:
         return logits.numpy()
 
     def _has_cache(self, layer: keras.Layer) -> bool:
-        return self._is_cached and params.part_of(layer) == "blocks"
+        return self._is_cached and isinstance(layer, MixerBlock | Residual)
 
     def _extend(
         self, ids: tf.Tensor, start: tf.Tensor, caches: list[Cache]
     ) -> tuple[tf.Tensor, list[Cache]]:
-        _, stem, *layers, head = self._core.layers
+        _, stem, *layers = self._core.layers
         x = stem.embed(ids, start)
         extended: list[Cache] = []
-        for layer in layers:
-            if not self._has_cache(layer):
-                x = layer(x, **registry.tokens_for(layer, ids))
-                continue
-            tokens = builder.pieces(layer)[0]
-            y, cache = tokens.branch.extend(tokens.branch_input(x), caches[len(extended)])
-            extended.append(cache)
-            mixed = tokens.join(x, tokens.finish(y))
-            x = layer.after_mixing(x, mixed) if isinstance(layer, MixerBlock) else mixed
-        return head(x[:, -1:])[0, 0], extended
+        with notes.sharing({}):
+            for layer in layers:
+                if not self._has_cache(layer):
+                    x = x[:, -1:] if layer.name == "head" else x
+                    x = layer(x, **registry.tokens_for(layer, ids))
+                    continue
+                tokens = builder.pieces(layer)[0]
+                y, cache = tokens.branch.extend(tokens.branch_input(x), caches[len(extended)])
+                extended.append(cache)
+                mixed = tokens.join(x, tokens.finish(y))
+                x = layer.after_mixing(x, mixed) if isinstance(layer, MixerBlock) else mixed
+        return x[0, 0], extended

@@ -5,6 +5,7 @@ noisy.
 """
 
 import hashlib
+import itertools
 import random
 import re
 from collections.abc import Iterator
@@ -12,13 +13,15 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from ffn_lab.backend import keras_private
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import MixerBlock, Residual, parts, registry
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
 from ffn_lab.layers.experts import ExpertMaps
-from ffn_lab.models import params
+from ffn_lab.layers.parts import Shape
+from ffn_lab.models import params, uses
 from ffn_lab.models.params import ParamInfo, Role
 
 _Kernel = tuple[str, keras.Layer]  # A path, and a layer that has a kernel and its initializer.
@@ -34,19 +37,16 @@ def draw(core: keras.Model, model: ModelConfig, seed: int) -> None:
     """Draw each kernel again by its path. `model.init` and `model.zero_branch` reach a plug-in."""
     drawn: set[int] = set()  # A shared layer goes by its first path.
     others = _other_matrices(core, model)
-    for path, root in _roots(core):
-        kernels, is_plugin = list(_kernels(path, root)), registry.is_plugin(root)
-        is_branch = isinstance(root, SelfAttention | GroupedAttention) or (
-            is_plugin and "/" in path
-        )
-        output = _output(path, root, others) if is_branch else None
+    for path, root, shape in _roots(core):
+        is_plugin = registry.is_plugin(root)
+        is_block = is_plugin and root.name == "feedforward" and not model.guess_roles
+        renamed = _as_built_in(path, root, shape) if is_block else {}
         for weight_path, owner, weight in _weights(path, root) if is_plugin else ():
             if id(weight) in others and id(weight) not in drawn:
                 drawn.add(id(weight))
-                _draw_matrices(
-                    owner, weight, others[id(weight)], model, _seed_of(seed, weight_path)
-                )
-        for kernel_path, layer in kernels:
+                seeds = [_seed_of(seed, each) for each in renamed.get(id(weight), [weight_path])]
+                _draw_matrices(owner, weight, others[id(weight)], model, seeds)
+        for kernel_path, layer in _kernels(path, root):
             if id(layer.kernel) in drawn:
                 continue
             drawn.add(id(layer.kernel))
@@ -55,10 +55,13 @@ def draw(core: keras.Model, model: ModelConfig, seed: int) -> None:
                 continue
             if is_plugin and _is_default(initializer):
                 initializer = parts.INITIALIZERS[model.init]()
-            if (values := _drawn(layer, initializer, _seed_of(seed, kernel_path))) is not None:
+            own_seed = _seed_of(seed, renamed.get(id(layer.kernel), [kernel_path])[0])
+            if (values := _drawn(layer, initializer, own_seed)) is not None:
                 layer.kernel.assign(values)
-        if model.zero_branch and output is not None:
-            output.assign(keras.ops.zeros_like(output))
+        if model.zero_branch and isinstance(root, SelfAttention | GroupedAttention):
+            root.down.kernel.assign(keras.ops.zeros_like(root.down.kernel))
+        elif model.zero_branch and is_plugin and "/" in path:
+            _start_at_zero(root, shape, getattr(core.layers[1], "vocabulary", 1))
 
 
 def match(core: keras.Model, base: keras.Model, model: ModelConfig) -> None:
@@ -85,7 +88,7 @@ def match(core: keras.Model, base: keras.Model, model: ModelConfig) -> None:
 
 def unreached(core: keras.Model, model: ModelConfig) -> tuple[str, ...]:
     """The settings that find nothing to act on inside a plug-in's block."""
-    for path, root in _roots(core):
+    for path, root, shape in _roots(core):
         if registry.is_plugin(root) and root.name == "feedforward":
             others = _other_matrices(core, model)
             initializers = [layer.kernel_initializer for _, layer in _kernels(path, root)]
@@ -94,7 +97,7 @@ def unreached(core: keras.Model, model: ModelConfig) -> tuple[str, ...]:
             ]
             reached = {
                 "init": any(map(_is_default, initializers)),
-                "zero_branch": _output(path, root, others) is not None,
+                "zero_branch": bool(uses.of(root, shape).last),
             }
             return tuple(key for key, is_reached in reached.items() if not is_reached)
     return ()
@@ -104,14 +107,15 @@ def _seed_of(seed: int, path: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed}/{path}".encode()).digest()[:4]) % (2**31 - 1)
 
 
-def _roots(core: keras.Model) -> Iterator[tuple[str, keras.Layer]]:
+def _roots(core: keras.Model) -> Iterator[tuple[str, keras.Layer, Shape]]:
     """Wrappers are left out of the path, so that a branch keeps its own whatever is beside it."""
     for layer in core.layers[1:]:
+        shape = params.input_shape(core, layer)
         for piece in [layer.tokens, layer.channels] if isinstance(layer, MixerBlock) else [layer]:
             if isinstance(piece, Residual):
-                yield f"{layer.name}/{piece.branch.name}", piece.branch
+                yield f"{layer.name}/{piece.branch.name}", piece.branch, shape
             else:
-                yield layer.name, piece
+                yield layer.name, piece, shape
 
 
 def _kernels(path: str, layer: keras.Layer) -> Iterator[_Kernel]:
@@ -148,7 +152,7 @@ def _other_matrices(core: keras.Model, model: ModelConfig) -> dict[int, ParamInf
         return {}
     infos = dict(zip(map(id, core.trainable_variables), params.of(core), strict=True))
     found = {}
-    for path, root in _roots(core):
+    for path, root, _ in _roots(core):
         if registry.is_plugin(root):
             plain = keras.layers.Dense | ExpertMaps
             kernels = {id(k.kernel) for _, k in _kernels(path, root) if isinstance(k, plain)}
@@ -160,25 +164,34 @@ def _other_matrices(core: keras.Model, model: ModelConfig) -> dict[int, ParamInf
 
 
 def _draw_matrices(
-    owner: keras.Layer, weight: keras.Variable, info: ParamInfo, model: ModelConfig, seed: int
+    owner: keras.Layer,
+    weight: keras.Variable,
+    info: ParamInfo,
+    model: ModelConfig,
+    seeds: list[int],
 ) -> None:
-    """Each of the matrices in a weight starts as the kernel of a Dense layer of its size would."""
+    """Each of the matrices in a weight starts as the kernel of a Dense layer of its size would.
+
+    There is one seed for all of them, or one for each.
+    """
     made_by = keras_private.initializer_of(weight)
     # An EinsumDense makes its kernel with a seeded copy of the initializer that it was given.
     initializer = (
         getattr(owner, "kernel_initializer", made_by) if weight.name == "kernel" else made_by
     )
-    if not type(initializer).__module__.startswith("keras.") or made_by is None:
+    if made_by is None:
+        return
+    if _is_default(initializer) and not initializer.get_config().get("input_axes"):
+        initializer = parts.INITIALIZERS[model.init]()
+    if not type(initializer).__module__.startswith("keras."):
         return
     if (given := initializer.get_config()).get("seed", 0) is not None or given.get("input_axes"):
         return  # It is a constant, or has a seed or fans of its own.
     if not np.array_equal(made_by(weight.shape, dtype=weight.dtype), weight):
         return  # The block has changed it.
-    if _is_default(initializer):
-        initializer = parts.INITIALIZERS[model.init]()
     (inputs, outputs), count = info.matrix, info.layout.count
-    config = initializer.get_config()
-    if isinstance(initializer, keras.initializers.VarianceScaling):
+    config, seed = initializer.get_config(), seeds[0]
+    if isinstance(initializer, keras.initializers.VarianceScaling) and len(seeds) == 1:
         # All in one draw, since a depthwise convolution has a matrix for each channel.
         scale = {"fan_in": 1, "fan_out": inputs * info.parts / outputs}.get(
             initializer.mode, 2 * inputs / (inputs + outputs / info.parts)
@@ -188,26 +201,61 @@ def _draw_matrices(
         )
         values = np.stack(np.split(each((inputs, count * outputs)), count, 1))
     else:
-        seeds = [seed, *(_seed_of(seed, str(at)) for at in range(1, count * info.parts))]
+        seeds = seeds + [_seed_of(seed, str(at)) for at in range(len(seeds), count * info.parts)]
         shape = inputs, outputs // info.parts
         drawn = [type(initializer).from_config(config | {"seed": s})(shape) for s in seeds]
         values = np.reshape(drawn, (count, info.parts, *shape)).swapaxes(1, 2)
     weight.assign(info.layout.weights(values, weight.shape))
 
 
-def _output(path: str, root: keras.Layer, others: dict[int, ParamInfo]) -> keras.Variable | None:
-    """The matrix that writes a branch's output: the one called `down`, or else the last layer's."""
-    if isinstance(root, SelfAttention):
-        return root.down.kernel
-    kernels = [(name, layer.kernel) for name, layer in _kernels(path, root)]
-    bare = [(name, weight) for name, _, weight in _weights(path, root) if id(weight) in others]
-    named = [weight for name, weight in bare + kernels if name.endswith("/down")]
-    return (named or [None, *(weight for _, weight in kernels)])[-1]
+def _as_built_in(path: str, block: keras.Layer, shape: Shape) -> dict[int, list[str]]:
+    """The paths of a built-in block's matrices, for a block with as many under other names.
+
+    They go by the order of their use, and a fused matrix has one for each of its pieces.
+    """
+    used = uses.of(block, shape).first.items()
+    matrices = dict(
+        sorted((it for it in used if it[1].kind == "matrix"), key=lambda it: it[1].number)
+    )
+    pieces = sum(use.parts for use in matrices.values())
+    paths = [f"{path}/{name}" for name in ("gate", "up", "down")]
+    own = {name for name, _, weight in _weights(path, block) if id(weight) in matrices}
+    if pieces not in (2, 3) or (own <= {*paths} and pieces == len(own)):
+        return {}
+    left = iter(paths[-pieces:])
+    return {key: [*itertools.islice(left, use.parts)] for key, use in matrices.items()}
+
+
+def _start_at_zero(branch: keras.Layer, shape: Shape, vocabulary: int) -> None:
+    """Zero a plug-in's last weights, but for any that its own zeros already stand in for.
+
+    Behind a gate that starts at zero, neither the gate nor a zero matrix would ever learn.
+    """
+    reading, variables = uses.of(branch, shape), branch.trainable_variables
+    values = [np.zeros(v.shape, v.dtype) if id(v) in reading.last else v.numpy() for v in variables]
+    biases = {key for key, use in reading.first.items() if use.is_shift}
+    learns = [True] * len(variables)
+    if any(not np.any(v.numpy()) for v in variables if id(v) not in reading.last | biases):
+        random_numbers = np.random.default_rng(0)
+        x, direction = random_numbers.normal(size=(2, *shape)).astype(np.float32)
+        ids = tf.constant(random_numbers.integers(vocabulary, size=shape[:-1]), tf.int32)
+        state = [variable.value for variable in branch.non_trainable_variables]
+        with tf.device("CPU"), tf.GradientTape() as tape:
+            tape.watch(weights := [*map(tf.constant, values)])
+            given = registry.tokens_for(branch, ids)
+            y, _ = branch.stateless_call(weights, state, tf.constant(x), **given)
+        gradients = tape.gradient(y, weights, tf.constant(direction), unconnected_gradients="zero")
+        learns = [bool(np.any(tf.convert_to_tensor(gradient))) for gradient in gradients]
+    for variable, value, can_learn in zip(variables, values, learns, strict=True):
+        if can_learn and id(variable) in reading.last:
+            variable.assign(value)
 
 
 def _is_default(initializer: Any) -> bool:
-    is_glorot = type(initializer) is keras.initializers.GlorotUniform
-    return is_glorot and initializer.get_config()["seed"] is None
+    """Whether a block has left the choice to its library."""
+    if type(initializer) is keras.initializers.GlorotUniform:
+        return initializer.get_config()["seed"] is None
+    return getattr(initializer, "is_pytorchs_default", False)
 
 
 def _is_set_by_hand(layer: keras.Layer) -> bool:

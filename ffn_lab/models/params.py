@@ -34,6 +34,7 @@ class ParamInfo:
     is_multiplied: bool = False  # True for a table that a matmul reads, as a memory's keys are.
     parts: int = 1  # The matrices that are fused in it, side by side.
     own_rate: float = 1.0  # From its layer's `rate_factors`.
+    is_input: bool = False  # Whether it embeds the model's input, as the stem's tables do.
     base_matrix: tuple[int, int] | None = None  # Under µP, its `matrix` at the base width.
 
     @property
@@ -150,6 +151,7 @@ def of_layer(
             is_multiplied=is_multiplied,
             parts=use.parts if use and layout.matrix[1] % use.parts == 0 else 1,
             own_rate=rates.get(id(weight), 1.0),
+            is_input=matrices is Role.STEM and kind != "vector",
         )
     return infos
 

@@ -13,6 +13,7 @@ from ffn_lab.layers.parts import Shape
 # Operations that may hide products, or do their work by other means.
 _OPAQUE = ("While", "If", "Case", "PyFunc", "PartitionedCall", "FFT", "Matrix", "Svd", "Qr", "Conv")
 _ONLY_SELECTING = ("MatrixBandPart", "MatrixDiag", "MatrixSetDiag")
+OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _MATMULS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
 _TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 
@@ -21,6 +22,7 @@ class Trace(NamedTuple):
     operations: list[tf.Operation]
     inputs: list[tf.Tensor]  # The stream, and the tokens.
     weights: list[tf.Tensor]  # One for each of the layer's `trainable_variables`.
+    output: tf.Tensor
 
 
 class Convolution(NamedTuple):
@@ -35,11 +37,11 @@ def trace(layer: keras.Layer, shape: Shape) -> Trace:
 
     def call(
         x: tf.Tensor, ids: tf.Tensor, weights: list[tf.Tensor], state: list[tf.Tensor]
-    ) -> None:
+    ) -> tf.Tensor:
         variables = layer.trainable_variables + layer.non_trainable_variables
         # `stateless_call` would not cast the layer's own weights to a mixed precision.
         with keras.StatelessScope([*zip(variables, weights + state, strict=True)]):
-            layer(x, **registry.tokens_for(layer, ids))
+            return layer(x, **registry.tokens_for(layer, ids))
 
     weights, state = (
         [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables]
@@ -48,7 +50,8 @@ def trace(layer: keras.Layer, shape: Shape) -> Trace:
     inputs = tf.TensorSpec(shape, layer.compute_dtype), tf.TensorSpec(shape[:-1], tf.int32)
 
     graph = tf.function(call).get_concrete_function(*inputs, weights, state).graph
-    return Trace(graph.get_operations(), graph.inputs[:2], graph.inputs[2 : 2 + len(weights)])
+    given = graph.inputs[:2], graph.inputs[2 : 2 + len(weights)]
+    return Trace(graph.get_operations(), *given, graph.outputs[0])
 
 
 def multiply_adds(traced: Trace) -> int | None:

@@ -8,12 +8,12 @@ import keras
 import tensorflow as tf
 
 from ffn_lab.layers.parts import Shape
-from ffn_lab.models import tracing, views
+from ffn_lab.models import last_weights, tracing, views
 from ffn_lab.models.layouts import IN, OUT, STACK, Layout
+from ffn_lab.models.tracing import OF_SHAPES
 from ffn_lab.models.views import View
 
 _LOOK_UPS = ("GatherV2", "GatherNd")
-_OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _SHIFTS = ("AddV2", "Add", "Sub", "BiasAdd")
 _CUTS = ("Split", "SplitV", "StridedSlice", "Slice", "Unpack")
 _INNER = "?"  # An axis that is summed in a product of weights, as the rank of A·B is.
@@ -24,6 +24,7 @@ class Use(NamedTuple):
     layout: Layout | None = None  # A matrix's.
     parts: int = 1  # Into how many equal pieces a matrix's output is cut, as a fused one's is.
     is_shift: bool = False  # Whether a vector is added to the units, as a bias is.
+    number: int = 0  # Of the operation, for a matrix that meets the input whole.
 
 
 class Reading(NamedTuple):
@@ -32,6 +33,7 @@ class Reading(NamedTuple):
     first: dict[int, Use]  # Of those whose use tells anything.
     looked_up: dict[int, int]  # The values that one example reads of a weight that is only indexed.
     multiply_adds: int | None
+    last: set[int]  # At zero, these make the output zero. It is empty if none can.
 
 
 _KNOWN: weakref.WeakKeyDictionary[keras.Layer, dict[Shape, Reading]] = weakref.WeakKeyDictionary()
@@ -52,7 +54,8 @@ def of(layer: keras.Layer, shape: Shape) -> Reading:
                     first.setdefault(id(variable), use)
             if values is not None:
                 looked_up[id(variable)] = values
-        known[shape] = Reading(first, looked_up, tracing.multiply_adds(traced))
+        last = {id(layer.trainable_variables[at]) for at in last_weights.of(traced) or ()}
+        known[shape] = Reading(first, looked_up, tracing.multiply_adds(traced), last)
     return known[shape]
 
 
@@ -60,7 +63,7 @@ def _downstream(traced: tracing.Trace) -> set[Any]:
     """The tensors whose values depend on the layer's input."""
     varying = {tensor.ref() for tensor in traced.inputs}
     for operation in traced.operations:
-        if operation.type not in _OF_SHAPES and any(t.ref() in varying for t in operation.inputs):
+        if operation.type not in OF_SHAPES and any(t.ref() in varying for t in operation.inputs):
             varying.update(tensor.ref() for tensor in operation.outputs)
     return varying
 
@@ -71,9 +74,9 @@ def _follow(
     """A weight's uses in order, and the values that are read of it if all uses are look-ups."""
     seen: dict[Any, View | None] = {weight.ref(): views.whole(tuple(weight.shape))}
     uses, values, is_read_whole = [], 0, False
-    for operation in traced.operations:
+    for number, operation in enumerate(traced.operations):
         places = [at for at, tensor in enumerate(operation.inputs) if tensor.ref() in seen]
-        if not places or not operation.outputs or operation.type in _OF_SHAPES:
+        if not places or not operation.outputs or operation.type in OF_SHAPES:
             continue
         place = next((at for at in places if seen[operation.inputs[at].ref()]), places[0])
         tensor, output = operation.inputs[place], operation.outputs[0]
@@ -92,7 +95,7 @@ def _follow(
         elif tensor.ref() not in varying or tracing.equation(operation):
             is_read_whole |= tensor.ref() not in varying
             if view and (use := _use(operation, place, view)):
-                uses.append(use)
+                uses.append(use._replace(number=number))
     return uses, values if values and not is_read_whole else None
 
 
@@ -184,7 +187,7 @@ def _matrix(layout: Layout, output: tf.Tensor) -> Use:
 
 def _parts(output: tf.Tensor) -> int:
     """The number of equal pieces, if cutting it up is all that happens to a product."""
-    readers = [each for each in output.consumers() if each.type not in _OF_SHAPES]
+    readers = [each for each in output.consumers() if each.type not in OF_SHAPES]
     if len(readers) == 1 and readers[0].type in (
         *_SHIFTS,
         "Reshape",

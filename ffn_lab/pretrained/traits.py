@@ -42,7 +42,7 @@ SETTINGS = frozenset().union(
     ("attention_scale", "layer_scale", "parametrization", "base_width"),
     # These matter only to training.
     ("name", "dropout", "stochastic_depth", "init", "zero_branch", "zero_head"),
-    ("init_from", "pretrained"),
+    ("init_from", "pretrained", "embedding_deviation"),
     # These belong to parts that are refused.
     ("patch", "patch_count", "patch_overlap", "embedding", "hidden", "token_hidden"),
     ("keep_plugin_biases", "guess_roles"),
@@ -81,7 +81,7 @@ def of(model: ModelConfig) -> list[str]:
             f"the {key.replace('_mixing', ' mixer')} {name}" for key, name in model.plugin_parts
         ]
     found = [
-        f"model.{key}={getattr(model, key)}"
+        f"model.{key}={str(getattr(model, key)).lower()}"
         for key, field in type(model).model_fields.items()
         if key not in SETTINGS and getattr(model, key) != field.default
     ]

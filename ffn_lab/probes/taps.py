@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from ffn_lab.layers import Residual, notes, registry
+from ffn_lab.layers.backbone import EmbeddingShortcut, LogitCap
 from ffn_lab.layers.notes import Notes
 from ffn_lab.layers.tokens import TokenEmbedding
 from ffn_lab.models import builder, params
@@ -26,10 +27,14 @@ class Block:
     kind: BlockKind
     layer: keras.Layer
     is_parallel: bool = False  # Whether it reads the input of the block before it.
+    shortcut: EmbeddingShortcut | None = None  # It mixes the stream before the block reads it.
 
     @property
     def branch(self) -> keras.Layer:
         return self.layer.branch if isinstance(self.layer, Residual) else self.layer
+
+    def entered(self, stream: tf.Tensor) -> tf.Tensor:
+        return self.shortcut(stream) if self.shortcut else stream
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Anatomy:
         self.core = core
         self.reads_text = isinstance(core.layers[1], TokenEmbedding)
         self.tokens: tf.Tensor | None = None  # Those of the latest inputs, which a block may read.
+        self._shared: notes.Shared = {}  # What the blocks have shared on those inputs so far.
         self._stem, layers, self._head = (
             [layer for layer in core.layers[1:] if params.part_of(layer) == part]
             for part in ("stem", "blocks", "head")
@@ -64,15 +70,17 @@ class Anatomy:
                 _kind(piece),
                 piece,
                 bool(half and layer.parallel),
+                before if isinstance(before, EmbeddingShortcut) and not half else None,
             )
-            for layer in layers
+            for before, layer in itertools.pairwise([None, *layers])
+            if layer and not isinstance(layer, EmbeddingShortcut)
             for half, piece in enumerate(builder.pieces(layer))
         ]
 
     def stem(self, x: np.ndarray) -> tf.Tensor:
         """The streams that are given to the other methods must come from the latest inputs."""
         inputs = tf.convert_to_tensor(x)
-        self.tokens = inputs if self.reads_text else None
+        self.tokens, self._shared = inputs if self.reads_text else None, {}
         return _through(self._stem, inputs)
 
     def typical(self, values: Any, examples: int) -> np.ndarray:
@@ -87,16 +95,19 @@ class Anatomy:
     def streams(
         self, x: tf.Tensor, start: int = 0, without: int | None = None
     ) -> Iterator[tf.Tensor]:
-        """The stream after each block from `blocks[start]` on. It goes past `blocks[without]`."""
-        before = x
+        """The stream after each block from `blocks[start]` on.
+
+        `blocks[without]` adds nothing to it, but still shares what later blocks read.
+        """
+        before, shared = x, self._shared if without is None else dict(self._shared)
         for index, block in enumerate(self.blocks[start:], start):
-            if index == without:
-                before = x
-            elif block.is_parallel:
-                x = x + block.layer.contribution(before, tokens=self.tokens)
-            else:
-                before, x = x, block.layer(x, **registry.tokens_for(block.layer, self.tokens))
-            yield x
+            with notes.sharing(shared):
+                if block.is_parallel:
+                    after = x + block.layer.contribution(before, tokens=self.tokens)
+                else:
+                    before = x = block.entered(x)
+                    after = block.layer(x, **registry.tokens_for(block.layer, self.tokens))
+            yield (x := x if index == without else after)
 
     def every_stream(self, x: np.ndarray) -> Iterator[tf.Tensor]:
         """After the stem, and after each block."""
@@ -106,7 +117,9 @@ class Anatomy:
     def entering(self, x: np.ndarray, index: int) -> tf.Tensor:
         """The stream that `blocks[index]` reads, for these inputs of the model."""
         place = index - 1 if self.blocks[index].is_parallel else index
-        return next(itertools.islice(self.every_stream(x), place, None))
+        stream = next(itertools.islice(self.every_stream(x), place, None))
+        with notes.sharing(self._shared):
+            return self.blocks[place].entered(stream)
 
     def rest(self, x: tf.Tensor, start: int, without: int | None = None) -> tf.Tensor:
         """The logits, for a stream that enters at `blocks[start]`."""
@@ -117,11 +130,16 @@ class Anatomy:
     def head(self, x: tf.Tensor) -> tf.Tensor:
         return _through(self._head, x)
 
+    def uncapped_head(self, x: tf.Tensor) -> tf.Tensor:
+        return _through([layer for layer in self._head if not isinstance(layer, LogitCap)], x)
+
     def taps(self, x: tf.Tensor) -> Iterator[Tap]:
         """Each block in turn, from the stem's output."""
         before = x
         for block in self.blocks:
-            tap = _tap(block, before if block.is_parallel else x, x, self.tokens)
+            with notes.sharing(self._shared):
+                x = block.entered(x)
+                tap = _tap(block, before if block.is_parallel else x, x, self.tokens)
             before, x = x, tap.output
             yield tap
 

@@ -48,8 +48,8 @@ def promoted_tokens(anatomy: Anatomy, block: Block, unit: int, count: int) -> li
         return []
     direction = down.kernel.value[unit][None, None]
     # The final norm is affine up to a positive scale, and the difference takes its shift out.
-    logits = (anatomy.head(100 * direction) - anatomy.head(0 * direction)).numpy()[0, 0]
-    return np.argsort(-logits)[:count].tolist()
+    logits = anatomy.uncapped_head(100 * direction) - anatomy.uncapped_head(0 * direction)
+    return np.argsort(-logits.numpy()[0, 0])[:count].tolist()
 
 
 def _as_images(kernel: keras.Variable, shape: tuple[int, ...]) -> np.ndarray:

@@ -1,10 +1,7 @@
-"""The leaderboard's page, and a challenger's place on the one that comes with the lab."""
+"""The leaderboard's page."""
 
-import statistics
 import string
-from importlib import resources
 from pathlib import Path
-from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -17,17 +14,6 @@ from ffn_lab.store.results import Leaderboard, Quantity, Results, Standing, With
 
 FILE = "leaderboard.json"
 _WITHHELD = {"too far": "out of range", "no gain": "no gain with size"}
-_NEIGHBOURS = 3
-
-
-class Guide(NamedTuple):
-    sentence: str
-    table: Table
-    note: str
-
-
-def shipped() -> Leaderboard:
-    return Leaderboard.model_validate_json((resources.files(__package__) / FILE).read_bytes())
 
 
 def write(path: Path, results: Results, board: Leaderboard) -> None:
@@ -143,58 +129,6 @@ def figure(board: Leaderboard) -> Figure:
     figures.log_axis(times.xaxis)
     figures.legend(drawn, ["in compute", "in time"])
     return drawn
-
-
-def guide(results: Results) -> Guide | None:
-    """Each challenger's differences from its rivals, added to those rivals' losses on the board."""
-    if ladder_text.data_unit(results) != "tokens" or not (
-        results.challenger or results.challengers
-    ):
-        return None
-    board = shipped()
-    ranked = {block.name: block for block in board.blocks if block.loss}
-    places = _placed(results, board, ranked)
-    if not places:
-        return None
-    losses = {readable(name): block.loss.value for name, block in ranked.items() if block.loss}
-    yours = {f"{readable(name)} (this challenge)": loss for name, loss in places.items()}
-    order = sorted(losses | yours, key=(losses | yours).__getitem__)
-    near = [
-        name
-        for at, name in enumerate(order)
-        if any(abs(at - order.index(other)) <= _NEIGHBOURS for other in yours)
-    ]
-    clauses = [
-        f"{readable(name)} would come behind {sum(other < loss for other in losses.values())}"
-        for name, loss in places.items()
-    ]
-    return Guide(
-        f"Of the leaderboard's {len(losses)} blocks, {either(clauses, 'and')}. This is a guide, "
-        "and not a verdict.",
-        (["block", "loss"], [[name, f"{(losses | yours)[name]:.3f}"] for name in near]),
-        "The challenger's differences from its rivals are added to those rivals' losses on the "
-        f"leaderboard, which was measured on {board.dataset} by {board.tokens}, at "
-        f"{either(board.sizes, 'and')} parameters. On another text or at other sizes, the order "
-        "may differ. For a verdict against one of these blocks, name it in --rivals.",
-    )
-
-
-def _placed(results: Results, board: Leaderboard, ranked: dict[str, Standing]) -> dict[str, float]:
-    """From the sizes that the board has too, if there are any."""
-    plugins = [v for key, v in results.differing_settings.items() if key.startswith("plugins.")]
-    theirs = {
-        arm.rung.line
-        for at, arm in enumerate(results.arms)
-        if arm.rung and any(v[at] for v in plugins)
-    }
-    found: dict[str, list[float]] = {}
-    for rival in results.rivals or ():
-        anchor = ranked.get(rival.name)
-        shared = [gap for gap in rival.sizes if gap.size in board.sizes] or rival.sizes
-        if anchor and anchor.loss and rival.name not in theirs:
-            gaps = [gap.mean for gap in shared if gap.mean is not None]
-            found.setdefault(rival.challenger, []).extend(anchor.loss.value + gap for gap in gaps)
-    return {name: statistics.fmean(losses) for name, losses in found.items() if losses}
 
 
 def _by_size(board: Leaderboard) -> Table:

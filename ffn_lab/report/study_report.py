@@ -32,7 +32,6 @@ def write(path: Path, results: Results) -> None:
     if results.leaderboard:
         leaderboard.write(path, results, results.leaderboard)
         return
-    guide = leaderboard.guide(results)
     results = block_names.with_readable(results)
     all_tables = [
         (*study_text.arms_table(results), study_notes.arms_caption(results)),
@@ -78,7 +77,6 @@ def write(path: Path, results: Results) -> None:
         where=f", at {ladder_text.largest(results)}" if results.rivals else "",
         ladder=ladder_text,
         ladder_tables=ladder_tables,
-        guide=guide,
         tasks=tasks.write(path, results.tasks),
         title=results.study,
         results=results,

@@ -89,8 +89,9 @@ def of_record(content: Json, path: Path) -> Json:
     if path.name != "study.json" or content["format"] == FORMAT:
         return content
     plan = _plan(content, path.parent) if content["format"] < 6 else content
-    # Before format 7, a challenge had one block.
-    return plan | {"format": FORMAT, "challengers": [*filter(None, [plan.get("challenger")])]}
+    if content["format"] < 7:  # A challenge had one block.
+        plan = plan | {"challengers": [*filter(None, [plan.get("challenger")])]}
+    return plan | {"format": FORMAT}
 
 
 def of_checkpoint(header: Json, path: Path) -> Json:

@@ -34,7 +34,8 @@ class _FailedError(Exception):
 
 def run(model: ModelConfig, spec: DataSpec, train: TrainConfig | None = None) -> list[str]:
     """The names of the checks, all of which have passed if this returns."""
-    model = model.model_copy(update={"context": min(model.context, _LONGEST)})
+    # A matrix that starts at zero would hide what lies behind it.
+    model = model.model_copy(update={"context": min(model.context, _LONGEST), "zero_branch": False})
     vocabulary = len(spec.classes)
     with _blaming(model, "shape"):
         block = _Block(model, spec, "float32")

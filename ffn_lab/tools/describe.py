@@ -47,7 +47,7 @@ def _weights(config: Config, spec: DataSpec, infos: Sequence[ParamInfo]) -> list
             fan_out=info.matrix[1],
             optimizer=optimizers.rule(optimizer, info),
             decay=info.is_matrix,
-            rate_factor=optimizers.rate_factor(optimizer, info),
+            rate_factor=optimizers.rate_factor(config.train, info),
         )
         for info in infos
     ]

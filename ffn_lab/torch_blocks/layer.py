@@ -58,13 +58,16 @@ def layer_class(module_class: type[torch.nn.Module]) -> type[keras.Layer]:
 
 
 class _Given(keras.Initializer):
-    """The module's own first values. The lab draws again only what Keras's initializers made."""
+    """The module's own first values. The lab draws a matrix again if it has PyTorch's default."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: torch.Tensor, is_pytorchs_default: bool = False) -> None:
+        self.tensor, self.is_pytorchs_default = tensor, is_pytorchs_default
 
     def __call__(self, shape: Shape, dtype: Any = None) -> Tensor:
         return ops.convert_to_tensor(self.tensor.detach().numpy().copy(), dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {}
 
 
 class _Source:
@@ -101,7 +104,7 @@ class _Source:
 class TorchBlock(keras.layers.Layer):
     """It has a weight for each of the module's tensors, and runs the module's exported graph.
 
-    A linear map is a Dense layer, so the probes and `model.zero_branch` know it.
+    A linear map is a Dense layer, so the probes know it.
     """
 
     module_class: ClassVar[type[torch.nn.Module]]
@@ -113,20 +116,24 @@ class TorchBlock(keras.layers.Layer):
         self.arguments = lambda: kwargs  # As an attribute, Keras would wrap it and its lists.
 
     def build(self, input_shape: Shape) -> None:
-        module = self.new_module(input_shape[-1])
+        with tensors.noting_defaults() as is_default:
+            module = self.new_module(input_shape[-1])
+        for name, tensor in module.named_parameters():
+            if name.endswith("bias") and is_default(tensor):
+                tensor.data.zero_()  # As the rivals' biases start.
         self.source = source = _Source(module, input_shape, self.wants_tokens)
         both = [source.graph(source.first_shape, training) for training in (False, True)]
         names = {id(tensor): name for name, tensor in reversed(source.tensors.items())}
         self.linears: list[keras.layers.Dense] = []
         for graph in both:
             for step in graph.steps:
-                self._add_dense(*_linear_tensors(graph, step), names)
+                self._add_dense(*_linear_tensors(graph, step), names, is_default)
         shifts = {id(part.bias) for part in module.modules() if isinstance(part, _NORMS)}
         for name, tensor in source.tensors.items():
             if id(tensor) not in source.weights:
                 source.weights[id(tensor)] = self.add_weight(
                     tuple(tensor.shape),
-                    _Given(tensor),
+                    _Given(tensor, is_default(tensor)),
                     tensors.dtype_of(tensor),
                     trainable=tensors.is_trained(tensor),
                     autocast=False,
@@ -149,7 +156,9 @@ class TorchBlock(keras.layers.Layer):
                     f"{first_line(error)}." + plugins.pointing_at(graphs.line_of(error))
                 ) from error
 
-    def _add_dense(self, weight: Any, bias: Any, names: dict[int, str]) -> None:
+    def _add_dense(
+        self, weight: Any, bias: Any, names: dict[int, str], is_default: Callable[[Any], bool]
+    ) -> None:
         held = [weight] if bias is None else [weight, bias]
         is_free = all(tensors.is_trained(t) and id(t) not in self.source.weights for t in held)
         if not is_free or [t.ndim for t in held] not in ([2], [2, 1]):
@@ -157,7 +166,7 @@ class TorchBlock(keras.layers.Layer):
         dense = keras.layers.Dense(
             weight.shape[0],
             use_bias=bias is not None,
-            kernel_initializer=_Given(weight.T),
+            kernel_initializer=_Given(weight.T, is_default(weight)),
             bias_initializer=_Given(bias),
             name=names[id(weight)].removesuffix(".weight"),
             dtype=self.dtype_policy,

@@ -1,7 +1,10 @@
 """The tensors that a module holds."""
 
+import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
 
 import torch
 
@@ -37,6 +40,25 @@ def moved(module: torch.nn.Module, seed: int) -> torch.nn.Module:
         size = tensor.detach().square().mean().sqrt().item() or 0.1
         tensor.data += size / 2 * torch.randn(tensor.shape, generator=generator)
     return module
+
+
+@contextlib.contextmanager
+def noting_defaults() -> Iterator[Callable[[Any], bool]]:
+    """It gives a test of whether a linear map's weight or bias has the values that PyTorch drew."""
+    drawn: dict[torch.Tensor, torch.Tensor] = {}  # Tensors hash by their identity.
+
+    def noting(reset: Callable[[Any], None]) -> Callable[[Any], None]:
+        def reset_and_note(module: torch.nn.Module) -> None:
+            reset(module)
+            drawn.update({t: t.detach().clone() for t in module.parameters(recurse=False)})
+
+        return reset_and_note
+
+    with contextlib.ExitStack() as stack:
+        for cls in (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d):
+            patch = mock.patch.object(cls, "reset_parameters", noting(cls.reset_parameters))
+            stack.enter_context(patch)
+        yield lambda tensor: tensor in drawn and torch.equal(drawn[tensor].to(tensor), tensor)
 
 
 def is_trained(tensor: object) -> bool:

@@ -37,9 +37,12 @@ def rule(optimizer: str, info: ParamInfo) -> str:
     return "adamw" if optimizer == "muon" and info.role is not Role.HIDDEN else optimizer
 
 
-def rate_factor(optimizer: str, info: ParamInfo) -> float:
-    """On a weight's learning rate: µP's, times the one that its layer asks for."""
-    return info.rate_multiplier(rule(optimizer, info)) * info.own_rate
+def rate_factor(config: TrainConfig, info: ParamInfo) -> float:
+    """On a weight's learning rate: µP's, times those that its layer and the settings ask for."""
+    factor = info.rate_multiplier(rule(config.optimizer, info)) * info.own_rate
+    if info.is_input:
+        return factor * config.embedding_rate
+    return factor * config.head_rate if info.role is Role.HEAD else factor
 
 
 def slot_count(optimizer: str, info: ParamInfo) -> int:
@@ -60,7 +63,7 @@ def update(
     """The new weights and slots after update number `count`, counted from 1."""
     if info.is_matrix:
         weights -= weights * decay * rate  # Before µP's multiplier, which must not change it.
-    if (multiplier := rate_factor(config.optimizer, info)) != 1:
+    if (multiplier := rate_factor(config, info)) != 1:
         rate *= multiplier
     match rule(config.optimizer, info):
         case "adamw":

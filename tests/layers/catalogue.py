@@ -1,7 +1,7 @@
 """One of each layer, with the shape of an example that it takes. It imports Keras alone."""
 
 from ffn_lab import layers
-from ffn_lab.layers import attention, columns, feedforward, token_mixing
+from ffn_lab.layers import attention, backbone, columns, feedforward, token_mixing
 
 TOKENS = (6, 8)
 CASES = {
@@ -30,6 +30,8 @@ CASES = {
         lambda: attention.GroupedAttention(2, kv_heads=1, rotary_base=100, qk_norm=True),
         TOKENS,
     ),
+    "embedding_norm": (backbone.EmbeddingNorm, TOKENS),
+    "logit_cap": (lambda: backbone.LogitCap(2.0), TOKENS),
     "mixer": (lambda: layers.MixerBlock(5, residual={"dropout": 0.1}), TOKENS),
     "patches": (lambda: layers.PatchEmbedding(5, (2, 3), overlap=1, positions=True), (4, 9, 2)),
     "column_features": (lambda: columns.ColumnFeatures([0, 0], [True, False]), (2,)),

@@ -8,7 +8,7 @@ from ffn_lab.config import precedence
 from ffn_lab.store.spec import DataSpec
 
 TEXT = DataSpec(name="text", input_shape=(8,), classes=tuple("abcdefghijk"), tokens="characters")
-SWIGLUS = ("as_dense", "as_einsum", "as_fused", "as_bare", "as_conv")
+SWIGLUS = ("as_dense", "as_numbered", "as_einsum", "as_fused", "as_bare", "as_conv")
 
 
 def config(block, **changes):
@@ -34,6 +34,16 @@ class ThreeLayers(Block):
 class AsDense(ThreeLayers):
     def linear(self, units):
         return keras.layers.Dense(units)
+
+
+@layers.register_block("as_numbered")
+class AsNumbered(Block):
+    def build(self, shape):
+        self.w1, self.w3 = keras.layers.Dense(self.hidden), keras.layers.Dense(self.hidden)
+        self.w2 = keras.layers.Dense(shape[-1])
+
+    def call(self, x):
+        return self.w2(ops.silu(self.w1(x)) * self.w3(x))
 
 
 @layers.register_block("as_einsum")

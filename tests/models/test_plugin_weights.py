@@ -54,6 +54,24 @@ def test_swiglu_has_the_same_counts_roles_and_scales_however_it_is_written(block
     assert list(sizes) == pytest.approx([(2 / (64 + 192)) ** 0.5] * len(fans), rel=0.05)  # Glorot
 
 
+@layers.register_block("side_by_side")
+class SideBySide(Block):
+    def build(self, shape):
+        self.both, self.out = keras.layers.Dense(2 * self.hidden), keras.layers.Dense(shape[-1])
+
+    def call(self, x):
+        gate, up = ops.split(self.both(x), 2, -1)
+        return self.out(ops.silu(gate) * up)
+
+
+# The units of as_fused take turns, so it has the same values in another order.
+@pytest.mark.parametrize("block", ["side_by_side", *(n for n in SWIGLUS if n != "as_fused")])
+def test_swiglu_starts_as_the_built_in_one_however_it_is_written(block):
+    x = np.random.default_rng(0).normal(size=(2, 8, 16)).astype("float32")
+    ours, theirs = branch_of("swiglu", expansion=3), branch_of(block, expansion=2)
+    np.testing.assert_allclose(theirs(x), ours(x), atol=1e-5)
+
+
 @pytest.mark.parametrize("block", ["as_einsum", "as_bare", "as_conv"])
 def test_init_and_zero_branch_reach_every_kind_of_matrix(block):
     gate, up, down = branch_of(block, init="he", zero_branch=True).get_weights()

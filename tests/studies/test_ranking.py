@@ -65,19 +65,3 @@ def test_the_page_shows_ties_and_a_block_that_diverged(written):
     page = (written / "report.html").read_text()
     assert "it is tied with" in page and "<b>" not in page and "diverged" in page
     assert (written / "figures" / "leaderboard.pdf").exists()
-
-
-def test_a_challenger_is_placed_by_its_differences_from_rivals_on_the_board(tmp_path):
-    folder, plan = made_up.on_a_ladder(tmp_path, {"0": "mine", "1": "gelu", "2": "unlisted"})
-    folder.write_plan(plan.model_copy(update={"metric": "loss", "margin": 0.01}))
-    quality = {"mine": 0.52, "gelu": 0.5, "unlisted": 0.1}
-    made_up.run(folder, made_up.FakeExecutor(made_up.growing(plan, quality)))
-    gathered = results.gather(folder)
-    assert leaderboard.guide(gathered) is None  # It is no text.
-    guide = leaderboard.guide(
-        gathered.model_copy(update={"shared_settings": {"model.stem": "tokens"}})
-    )
-    gelu = next(block for block in leaderboard.shipped().blocks if block.name == "gelu")
-    placed = float(dict(guide.table[1])["mine (this challenge)"])
-    assert placed == pytest.approx(gelu.loss.value - 0.02, abs=0.004)
-    assert "not a verdict" in guide.sentence

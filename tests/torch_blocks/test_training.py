@@ -82,9 +82,57 @@ def test_the_modules_own_initial_weights_are_kept_and_follow_the_seed():
     first, again, other = (branch("hf_gpt2", seed, width=64).get_weights()[0] for seed in (0, 0, 1))
     assert np.array_equal(first, again) and not np.array_equal(first, other)
     assert first.std() == pytest.approx(0.02, rel=0.05)
-    kernel = branch("timm_mlp", width=64).get_weights()[0]
-    assert np.abs(kernel).max() == pytest.approx(64**-0.5, rel=0.01)  # That of nn.Linear.
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_only_what_is_left_at_pytorchs_default_starts_as_in_keras():
+    @layers.register_block("half_set")
+    class HalfSet(nn.Module):
+        def __init__(self, width, hidden):
+            super().__init__()
+            self.conv, self.scaled = nn.Conv1d(width, hidden, 1), nn.Linear(hidden, hidden)
+            self.left = nn.Linear(hidden, width)
+            self.scaled.weight.data *= 2
+            nn.init.ones_(self.scaled.bias)
+
+        def forward(self, x):
+            return self.left(self.scaled(self.conv(x.mT).mT.relu()).relu())
+
+    state, _ = branch("half_set", width=64, init="he").state_dict()
+    sizes = {name: float(tensor.square().mean()) for name, tensor in state.items()}
+    expected = {"conv.weight": 2 / 64, "conv.bias": 0, "left.weight": 2 / 256, "left.bias": 0}
+    expected |= {"scaled.weight": 4 / (3 * 256), "scaled.bias": 1}
+    assert sizes == pytest.approx(expected, rel=0.05)
+
+
+@layers.register_block("fused_swiglu")
+class FusedSwiGLU(nn.Module):
+    def __init__(self, width, hidden):
+        super().__init__()
+        self.w12 = nn.Linear(width, 2 * hidden, bias=False)
+        self.w3 = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x):
+        gate, up = self.w12(x).chunk(2, -1)
+        return self.w3(nn.functional.silu(gate) * up)
+
+
+@pytest.mark.parametrize(("block", "expansion"), [("hf_llama", 3), ("fused_swiglu", 2)])
+def test_swiglu_starts_as_ours(block, expansion):
+    x = np.random.default_rng(0).normal(size=(2, 8, 16)).astype("float32")
+    ours, theirs = branch("swiglu", expansion=3), branch(block, expansion=expansion)
+    np.testing.assert_allclose(theirs(x), ours(x), atol=1e-5)
+
+
+def test_swiglu_trains_as_ours_does(tmp_path):
+    given = {"model.name": "modern", "model.width": 24, "model.depth": 2, "model.heads": 2}
+    given |= {"model.context": 8, "data.dataset": str(verses(tmp_path)), "train.steps": 50}
+    theirs, ours = (
+        take_steps(*ready(given | {"model.block": block})[:2], 50).loss
+        for block in ("hf_llama", "swiglu")
+    )
+    assert ours[-1] < ours[0] / 2
+    np.testing.assert_allclose(theirs, ours, atol=1e-3)
 
 
 def test_zero_branch_zeroes_the_last_linear_map_that_runs():

@@ -71,18 +71,21 @@ class OnALadder(Request, abc.ABC):
             parsing.parse(self.sizes)
         if self.ladder is not None and self._named_ladder is None:
             raise InputError(f"There is no ladder named {self.ladder}. Use small or standard.")
+        if self._named_ladder == "standard" and self.quick:
+            raise InputError("--quick is a size of the small ladder. Leave out --ladder=standard.")
+        if self._named_ladder == "standard" and not (self.sizes or self.resume):
+            hours = ladders.USUAL_HOURS if self.hours is None else self.hours
+            object.__setattr__(self, "hours", hours)
         if self.hours is not None:
             if not (isinstance(self.hours, int | float) and 0 < self.hours < math.inf):
                 raise InputError(f"--hours={self.hours} is refused: it should be above 0.")
             if self._named_ladder == "small":
                 raise InputError("--hours is for the standard ladder. Leave out --ladder=small.")
             if self.ray is not None:
-                raise InputError("--hours times this machine, and not a cluster. Give --sizes.")
-        elif self._named_ladder == "standard" and not (self.sizes or self.resume):
-            raise InputError(
-                "The whole standard ladder takes days on one GPU. Say how far up to go, with "
-                "--hours=8 or with --sizes=blocks:0.4M,blocks:3.1M."
-            )
+                raise InputError(
+                    "The lab cannot tell how far a cluster gets in so many hours. Give --sizes, "
+                    "such as blocks:0.8M,blocks:2.7M, and no --hours."
+                )
 
     @cached_property
     def everything(self) -> Settings:

@@ -125,7 +125,7 @@ def propose(
         cautions += texts.repetition(arms)
     elif not study.is_outline:
         cautions += texts.check_enough(arms, data)
-    cautions += _unequal_blocks(study, arms, data.spec)
+    cautions += _unequal_blocks(study, arms, data.spec) + _unequal_starts(study, arms)
     if not study.is_outline:
         arms = [unchanged.recorded(arm, session, files) for arm in arms]
     if any(max(sizes) > 1.01 * min(sizes) for sizes in held_out.values()):
@@ -215,6 +215,20 @@ def _unequal_blocks(study: Study, arms: list[ArmPlan], spec: DataSpec) -> list[s
     return [
         f"At {rung.size}, the blocks' own sizes differ by {max(own) / min(own) - 1:.0%}, because "
         "such narrow models grow in coarse steps."
+    ]
+
+
+def _unequal_starts(study: Study, arms: list[ArmPlan]) -> list[str]:
+    lines = {
+        arm.line: None
+        for arm, planned in zip(study.arms, arms, strict=True)
+        if planned.config.model.zero_branch and "model.zero_branch" in planned.ignored
+    }
+    return [
+        f"{line} does not start by adding nothing, as the other blocks do, because it ends in no "
+        "weight that could start at zero and still learn. That may account for some of its gap. "
+        "To start all blocks at random, add --set model.zero_branch=false."
+        for line in lines
     ]
 
 

@@ -125,11 +125,11 @@ def _in_standard_shape(
         measured = cost.measure(_with_gelu(shaped(first, depth).model), spec)
         return math.log(getattr(measured, rung.kind) / rung.amount)
 
-    depth = ladders.depth_above(rung, first.model.context)
-    misses = {depth: miss(depth)}
-    while misses[depth] > 0 and depth > 1:
-        depth -= 1
+    misses = {}
+    for depth in ladders.depths(rung, first.model.context):
         misses[depth] = miss(depth)
+        if misses[depth] <= 0:
+            break
     depth = min(misses, key=lambda each: abs(misses[each]))
     if abs(misses[depth]) > math.log(1.5):
         nearest = short(rung.amount * math.exp(misses[depth]))

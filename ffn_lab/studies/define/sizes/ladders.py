@@ -3,6 +3,7 @@
 import math
 
 from ffn_lab.config import Config, precedence
+from ffn_lab.config.fields import word
 from ffn_lab.config.kinds import FINEWEB
 from ffn_lab.config.model import NO_BLOCKS
 from ffn_lab.config.settings import Settings
@@ -10,19 +11,20 @@ from ffn_lab.errors import InputError
 from ffn_lab.store.study import LadderName, Plan, Rung
 
 SMALL_SIZES, QUICK_SIZE = (23_000, 52_000, 105_000), 52_000
-STANDARD_SIZES = ("blocks:0.4M", "blocks:3.1M", "blocks:10.6M", "blocks:25M", "blocks:85M")
+STANDARD_SIZES = ("blocks:0.8M", "blocks:2.7M", "blocks:6.3M", "blocks:21M", "blocks:50M")
+USUAL_HOURS = 1.0
 TOKENS_PER_PARAM = {"small": 10, "standard": 20}
 EXAMPLES_PER_PARAM = 2
 TIMES_LONGER = 4
-COSTLY_FROM_DEPTH, _MAX_DEPTH = 5, 64
+COSTLY_FROM_DEPTH, _MAX_DEPTH = 8, 64
 SHAPE = ("model.depth", "model.width", "model.heads", "model.head_size")
-_HEAD_SIZE, _WINDOWS_A_BLOCK = 64, 16
-_STANDARD_FROM = 10**6
+_HEAD_SIZE, _WIDTH_A_BLOCK, _WINDOWS_A_BLOCK = 64, 32, 16
+_STANDARD_FROM = 750_000
 _OF_THE_STANDARD: Settings = {
     "data.dataset": f"{FINEWEB}:auto",
-    "data.tokens": "bpe:8192",
+    "data.tokens": "bpe:2048",
     "data.evaluation_bytes": 10**7,  # Over 2M tokens.
-    "model.context": 512,
+    "model.context": 256,
     "model.rotary_base": 10_000,
     "train.keep_checkpoints": 1,
 }
@@ -48,11 +50,9 @@ def backbone(ladder: LadderName, smallest: str, given: Settings) -> Settings:
     config = precedence.resolve(base | given, in_study=True)
     if config.model.block in NO_BLOCKS:
         raise InputError(
-            f"The model {config.model.name} has no feedforward block to replace. Use llama, "
-            "transformer, mixer or residual."
+            f"The model {config.model.name} has no feedforward block to replace. Use modern, "
+            "llama, transformer, mixer or residual."
         )
-    if config.train.optimizer != "sgd":
-        base["model.parametrization"] = "mup"
     if ladder == "standard":
         if not config.model.window:
             raise InputError("The standard ladder is for language models. Use --ladder=small.")
@@ -71,24 +71,27 @@ def backbone(ladder: LadderName, smallest: str, given: Settings) -> Settings:
 
 
 def standard_shape(depth: int, config: Config) -> Settings:
-    width = _HEAD_SIZE * depth
+    width = _WIDTH_A_BLOCK * depth
     # µP softens attention as a head grows with the width. These heads do not grow.
     undone = config.model.at_width(width).width_ratio ** 0.5
     return {
         "model.depth": depth,
         "model.width": width,
-        "model.heads": depth,
+        "model.heads": width // _HEAD_SIZE,
         "model.attention_scale": config.model.attention_scale * undone,
         "train.batch_size": _WINDOWS_A_BLOCK * depth,
     }
 
 
-def depth_above(rung: Rung, context: int) -> int:
-    """One whose blocks alone reach the size. Each has 12 × width² parameters."""
+def depths(rung: Rung, context: int) -> range:
+    """Downwards, from one whose blocks alone reach the size. Each has 12 × width² parameters.
+
+    They are even, so that the width holds a whole number of heads.
+    """
     params = rung.amount / (2 * context if rung.kind == "flops" else 1)
-    if (depth := math.ceil((params / 12 / _HEAD_SIZE**2) ** (1 / 3))) > _MAX_DEPTH:
+    if (depth := 2 * math.ceil((params / 12 / _WIDTH_A_BLOCK**2) ** (1 / 3) / 2)) > _MAX_DEPTH:
         raise InputError(f"The size {rung.size} needs more than {_MAX_DEPTH} blocks. Lower it.")
-    return depth
+    return range(depth, 0, -2)
 
 
 def within(plan: Plan, hours: float, jobs: int) -> Plan:
@@ -103,5 +106,9 @@ def within(plan: Plan, hours: float, jobs: int) -> Plan:
 def _model(given: Settings) -> Settings:
     kind = precedence.kind_given(given)
     is_ours = kind == "text" or "data.dataset" not in given
-    usual = "llama" if is_ours else precedence.default_model(kind)
-    return {"model.name": given.get("model.name") or usual}
+    usual = "modern" if is_ours else precedence.default_model(kind)
+    is_sgd = word(given.get("train.optimizer")) == "sgd"
+    return {
+        "model.name": given.get("model.name") or usual,
+        "model.parametrization": "standard" if is_sgd else "mup",
+    }

@@ -1,0 +1,85 @@
+"""What the `modern` backbone puts around its blocks, after modded-nanogpt and nanochat."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from ffn_lab.layers import notes, parts
+from ffn_lab.layers.parts import Shape, Tensor, WeightRole
+
+
+@parts.serializable
+class SharingModel(keras.Model):
+    """A functional model whose layers pass tensors to later ones, through `notes.shared`."""
+
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
+        with notes.sharing({}):
+            return super().call(inputs, training=training, mask=mask)
+
+
+class _WithoutMatmuls(keras.layers.Layer):
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def multiply_adds(self, input_shape: Shape) -> int:
+        return 0
+
+
+@parts.serializable
+class EmbeddingNorm(_WithoutMatmuls):
+    """An RMS norm without gains: y = x / √(mean(x²) + epsilon)."""
+
+    def __init__(self, epsilon: float = 1e-6, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epsilon = epsilon
+
+    def call(self, x: Tensor) -> Tensor:
+        y = ops.cast(x, "float32")
+        y *= ops.rsqrt(ops.mean(ops.square(y), -1, keepdims=True) + self.epsilon)
+        return ops.cast(y, self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"epsilon": self.epsilon}
+
+
+@parts.serializable
+class EmbeddingShortcut(_WithoutMatmuls):
+    """The stream that a block starts from: y = a·x + b·x₀, where a and b start at 1 and 0.
+
+    Args:
+        is_first: Whether its input is x₀, which it then shares with the later ones.
+    """
+
+    def __init__(self, *, is_first: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.is_first = is_first
+
+    def build(self, input_shape: Shape) -> None:
+        self.stream = self.add_weight((), "ones", autocast=False, name="stream")
+        self.embedding = self.add_weight((), "zeros", autocast=False, name="embedding")
+
+    def call(self, x: Tensor) -> Tensor:
+        first = notes.of_first_block("embedding", x, self.is_first)
+        return parts.weighted_sum((self.stream, x), (self.embedding, first))
+
+    def weight_roles(self) -> list[WeightRole]:
+        return [WeightRole(weight, "vector") for weight in self.weights]
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"is_first": self.is_first}
+
+
+@parts.serializable
+class LogitCap(_WithoutMatmuls):
+    """y = cap·tanh(z / cap), as in Gemma 2 (Gemma Team 2024)."""
+
+    def __init__(self, cap: float, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.cap = cap
+
+    def call(self, z: Tensor) -> Tensor:
+        return self.cap * ops.tanh(z / self.cap)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"cap": self.cap}
