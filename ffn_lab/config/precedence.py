@@ -92,4 +92,4 @@ def _backbone(chosen: Settings) -> Settings:
     """
     own = _preset_file(chosen["model.name"])
     kept = own if own.get("model.stem") == "tokens" else {}
-    return {key: value for key, value in chosen.items() if key.startswith("model.") or key in kept}
+    return kept | {key: value for key, value in chosen.items() if key.startswith("model.")}
