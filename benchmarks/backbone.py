@@ -32,7 +32,7 @@ def board(
 
 
 def gaps(arms: Arms, size: str, block: str) -> np.ndarray:
-    """For each seed, with both blocks read at their best learning rates, as a verdict reads them."""
+    """For each seed, with each block at its best learning rate, as a verdict reads them."""
     return np.subtract(arms[size, block]["values"], arms[size, "gelu"]["values"])
 
 

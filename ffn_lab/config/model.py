@@ -261,6 +261,11 @@ class ModelConfig(Section):
         return self.attention_bias.replace("auto", "all" if self.bias else "none")
 
     @property
+    def zeroes_last_weights(self) -> bool:
+        """A layer scale of 0 adds nothing already, and two zeros in a row would never learn."""
+        return self.zero_branch and self.layer_scale != 0
+
+    @property
     def has_plain_experts(self) -> bool:
         given = [edit.args for edit in self.edits if edit.block == "moe"]
         if "moe" in self.blocks:

@@ -159,14 +159,15 @@ def _layers(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
     """Each is made only once the one before it has been built."""
     for stem in _stem(model, spec):
         yield stem
-    if model.embedding_norm and model.block != "dense":
+    is_stack = model.block != "dense"  # The classic MLP has nothing around its layers.
+    if model.embedding_norm and is_stack:
         yield EmbeddingNorm(model.norm_epsilon, name="stem_norm")
     for count, block in enumerate(_blocks(model, spec)):
-        if model.embedding_shortcut and model.block != "dense":
+        if model.embedding_shortcut and is_stack:
             yield EmbeddingShortcut(is_first=not count, name=f"{block.name}_shortcut")
         yield block
     yield from _head(model, spec, stem)
-    if model.logit_cap and model.block != "dense":
+    if model.logit_cap and is_stack:
         yield LogitCap(model.logit_cap, dtype="float32", name="head_cap")
 
 
@@ -273,12 +274,12 @@ def _token_mixer(model: ModelConfig, spec: DataSpec, place: tuple[int, int]) -> 
                 activation=model.activation,
                 init=model.init,
                 use_bias=model.bias,
-                zero_output=model.zero_branch,
+                zero_output=model.zeroes_last_weights,
                 place=place,
                 name="mixing",
             )
         case "linear":
-            init = "zeros" if model.zero_branch else model.init
+            init = "zeros" if model.zeroes_last_weights else model.init
             return token_mixing.TokenLinear(init=init, name="mixing")
         case "attention":
             return _attention(model, place, causal)
@@ -348,7 +349,7 @@ def feedforward(
         "expansion": expansion,
         "multiple_of": model.size_multiple,
         "init": model.init,
-        "zero_output": model.zero_branch,
+        "zero_output": model.zeroes_last_weights,
         "place": place,
         "name": "feedforward",
     }

@@ -13,7 +13,6 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from ffn_lab.backend import keras_private
 from ffn_lab.config import ModelConfig
@@ -21,7 +20,7 @@ from ffn_lab.layers import MixerBlock, Residual, parts, registry
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
 from ffn_lab.layers.experts import ExpertMaps
 from ffn_lab.layers.parts import Shape
-from ffn_lab.models import params, uses
+from ffn_lab.models import params, uses, zero_start
 from ffn_lab.models.params import ParamInfo, Role
 
 _Kernel = tuple[str, keras.Layer]  # A path, and a layer that has a kernel and its initializer.
@@ -58,10 +57,10 @@ def draw(core: keras.Model, model: ModelConfig, seed: int) -> None:
             own_seed = _seed_of(seed, renamed.get(id(layer.kernel), [kernel_path])[0])
             if (values := _drawn(layer, initializer, own_seed)) is not None:
                 layer.kernel.assign(values)
-        if model.zero_branch and isinstance(root, SelfAttention | GroupedAttention):
+        if model.zeroes_last_weights and isinstance(root, SelfAttention | GroupedAttention):
             root.down.kernel.assign(keras.ops.zeros_like(root.down.kernel))
-        elif model.zero_branch and is_plugin and "/" in path:
-            _start_at_zero(root, shape, getattr(core.layers[1], "vocabulary", 1))
+        elif model.zeroes_last_weights and is_plugin and "/" in path:
+            zero_start.apply(root, shape, getattr(core.layers[1], "vocabulary", 0))
 
 
 def match(core: keras.Model, base: keras.Model, model: ModelConfig) -> None:
@@ -87,19 +86,16 @@ def match(core: keras.Model, base: keras.Model, model: ModelConfig) -> None:
 
 
 def unreached(core: keras.Model, model: ModelConfig) -> tuple[str, ...]:
-    """The settings that find nothing to act on inside a plug-in's block."""
-    for path, root, shape in _roots(core):
+    """`init`, if a plug-in's block has chosen the first values of all its matrices."""
+    others = _other_matrices(core, model)
+    for path, root, _ in _roots(core):
         if registry.is_plugin(root) and root.name == "feedforward":
-            others = _other_matrices(core, model)
             initializers = [layer.kernel_initializer for _, layer in _kernels(path, root)]
             initializers += [
                 keras_private.initializer_of(w) for w in root.weights if id(w) in others
             ]
-            reached = {
-                "init": any(map(_is_default, initializers)),
-                "zero_branch": bool(uses.of(root, shape).last),
-            }
-            return tuple(key for key, is_reached in reached.items() if not is_reached)
+            if not any(map(_is_default, initializers)):
+                return ("init",)
     return ()
 
 
@@ -211,12 +207,14 @@ def _draw_matrices(
 def _as_built_in(path: str, block: keras.Layer, shape: Shape) -> dict[int, list[str]]:
     """The paths of a built-in block's matrices, for a block with as many under other names.
 
-    They go by the order of their use, and a fused matrix has one for each of its pieces.
+    They go by the order of their use, but of two that are multiplied, `up` has no activation.
+    A fused matrix has a path for each of its pieces.
     """
-    used = uses.of(block, shape).first.items()
-    matrices = dict(
-        sorted((it for it in used if it[1].kind == "matrix"), key=lambda it: it[1].number)
-    )
+    used = [each for each in uses.of(block, shape).first.items() if each[1].kind == "matrix"]
+    used.sort(key=lambda each: each[1].number)
+    if len(used) == 3:
+        used[:2] = sorted(used[:2], key=lambda each: each[1].is_factor)
+    matrices = dict(used)
     pieces = sum(use.parts for use in matrices.values())
     paths = [f"{path}/{name}" for name in ("gate", "up", "down")]
     own = {name for name, _, weight in _weights(path, block) if id(weight) in matrices}
@@ -224,31 +222,6 @@ def _as_built_in(path: str, block: keras.Layer, shape: Shape) -> dict[int, list[
         return {}
     left = iter(paths[-pieces:])
     return {key: [*itertools.islice(left, use.parts)] for key, use in matrices.items()}
-
-
-def _start_at_zero(branch: keras.Layer, shape: Shape, vocabulary: int) -> None:
-    """Zero a plug-in's last weights, but for any that its own zeros already stand in for.
-
-    Behind a gate that starts at zero, neither the gate nor a zero matrix would ever learn.
-    """
-    reading, variables = uses.of(branch, shape), branch.trainable_variables
-    values = [np.zeros(v.shape, v.dtype) if id(v) in reading.last else v.numpy() for v in variables]
-    biases = {key for key, use in reading.first.items() if use.is_shift}
-    learns = [True] * len(variables)
-    if any(not np.any(v.numpy()) for v in variables if id(v) not in reading.last | biases):
-        random_numbers = np.random.default_rng(0)
-        x, direction = random_numbers.normal(size=(2, *shape)).astype(np.float32)
-        ids = tf.constant(random_numbers.integers(vocabulary, size=shape[:-1]), tf.int32)
-        state = [variable.value for variable in branch.non_trainable_variables]
-        with tf.device("CPU"), tf.GradientTape() as tape:
-            tape.watch(weights := [*map(tf.constant, values)])
-            given = registry.tokens_for(branch, ids)
-            y, _ = branch.stateless_call(weights, state, tf.constant(x), **given)
-        gradients = tape.gradient(y, weights, tf.constant(direction), unconnected_gradients="zero")
-        learns = [bool(np.any(tf.convert_to_tensor(gradient))) for gradient in gradients]
-    for variable, value, can_learn in zip(variables, values, learns, strict=True):
-        if can_learn and id(variable) in reading.last:
-            variable.assign(value)
 
 
 def _is_default(initializer: Any) -> bool:

@@ -1,6 +1,6 @@
 """Which weights to start at zero so that a user's branch adds nothing, read off its graph.
 
-The output has to be zero then, and have a slope in those weights, or they would never learn.
+It only proposes them. `zero_start` tries whether they can still learn.
 """
 
 import math
@@ -25,8 +25,7 @@ _JOINING = dict.fromkeys(("Add", "AddV2", "AddN", "Sub", "BiasAdd", "Pack"), sli
 _JOINING |= dict.fromkeys(("Select", "SelectV2", "Split"), slice(1, 3))
 _JOINING |= dict.fromkeys(("TensorScatterAdd", "TensorScatterUpdate"), slice(0, 3, 2))
 _JOINING |= {"ConcatV2": slice(-1), "ScatterNd": slice(1, 2)}
-# Near zero, these are huge, as a norm's factor is, or vanish, as a square does.
-_UNSTEADY = ("Rsqrt", "Sqrt", "Reciprocal", "Log", "Pow", "Square", "Abs", "Sign", "Relu")
+_INVERTING = ("Rsqrt", "Reciprocal", "Pow")
 _DIVIDING = ("RealDiv", "DivNoNan")
 
 Places = frozenset[int]  # In the layer's `trainable_variables`.
@@ -35,7 +34,7 @@ _NONE: Places = frozenset()
 
 class _Tensor(NamedTuple):
     reads: Places = _NONE
-    unsteady: Places = _NONE  # Those that it reads through a norm, a square or the like.
+    divides_by: Places = _NONE  # Near their zeros it is huge, as a norm's factor is.
     zeroed_by: Places | None = None
     since: float = 0  # The number of the operation in which the last of those met the input.
     varies: bool = False  # With the input.
@@ -55,9 +54,10 @@ def of(traced: tracing.Trace) -> Places | None:
             known |= {y.ref(): x for x, y in zip(inputs, operation.outputs, strict=True)}
             continue
         reads, varies = _union(x.reads for x in inputs), any(x.varies for x in inputs)
-        unsteady = reads if operation.type in _UNSTEADY else _union(x.unsteady for x in inputs)
-        unsteady |= inputs[1].reads if operation.type in _DIVIDING else _NONE
-        found = _Tensor(reads, unsteady, varies=varies)
+        if operation.type in _DIVIDING:  # It is a product with the inverse.
+            inputs[1] = _Tensor(inputs[1].reads, inputs[1].reads, varies=inputs[1].varies)
+        divisors = reads if operation.type in _INVERTING else _union(x.divides_by for x in inputs)
+        found = _Tensor(reads, divisors, varies=varies)
         if sources := _sources(operation, inputs, matrices):
             since = max(source.since for source in sources)
             found = found._replace(
@@ -72,29 +72,29 @@ def _sources(operation: tf.Operation, inputs: list[_Tensor], matrices: set[int])
     """The inputs whose zeros make the output zero. There are none if no weights can do that."""
     is_matmul = bool(tracing.equation(operation) or tracing.convolution(operation))
     if is_matmul or operation.type in ("Mul", *_DIVIDING):
-        first, second = inputs[-2:]
-        pairs = [(first, second)] + ([] if operation.type in _DIVIDING else [(second, first)])
+        factors = inputs[-2:]
+        if is_matmul:  # If its own weights cannot be zero, those before it are not the last.
+            factors = [x for x in factors if x.reads and not x.varies] or factors
         options = [
-            (bool(ours.zeroed_by & matrices), ours.since, order, ours)
-            for order, (ours, other) in enumerate(pairs)
-            if ours.zeroed_by and not ours.zeroed_by & _spoiling(other, operation.type == "Mul")
+            x
+            for x in factors
+            if x.zeroed_by and not any(x.zeroed_by & y.divides_by for y in inputs if y is not x)
         ]
-        return [max(options)[-1]] if options else []
+        options.sort(key=lambda x: (not matrices.isdisjoint(x.zeroed_by or ()), x.since))
+        return options[-1:]
     if operation.type in _JOINING:
         terms = [*zip(operation.inputs, inputs, strict=True)][_JOINING[operation.type]]
-        found = [term for tensor, term in terms if term.reads or not _is_zero(tensor)]
+        found = [term for tensor, term in terms if not _needs_no_weight(tensor, term)]
     else:
         found = inputs[:1] if operation.type in _KEEPING or _is_clipping(operation) else []
     return found if all(term.zeroed_by for term in found) else []
 
 
-def _spoiling(factor: _Tensor, is_elementwise: bool) -> Places:
-    """The weights that this other factor of a product rules out. In z·σ(z), it rules out none."""
-    return factor.unsteady | (factor.zeroed_by or _NONE) if is_elementwise else factor.reads
-
-
-def _is_zero(tensor: tf.Tensor) -> bool:
-    value = 0 if tensor.op.type == "ZerosLike" else tf.get_static_value(tensor)
+def _needs_no_weight(tensor: tf.Tensor, term: _Tensor) -> bool:
+    """A term that is zero, or that corrects another, as in a straight-through estimate."""
+    if tensor.op.type in ("ZerosLike", "StopGradient"):
+        return True
+    value = None if term.reads else tf.get_static_value(tensor)
     return value is not None and not np.any(value)
 
 

@@ -15,6 +15,7 @@ from ffn_lab.models.views import View
 
 _LOOK_UPS = ("GatherV2", "GatherNd")
 _SHIFTS = ("AddV2", "Add", "Sub", "BiasAdd")
+_PASSING = (*_SHIFTS, "Reshape", "Squeeze", "Identity", "Cast")
 _CUTS = ("Split", "SplitV", "StridedSlice", "Slice", "Unpack")
 _INNER = "?"  # An axis that is summed in a product of weights, as the rank of A·B is.
 
@@ -24,6 +25,7 @@ class Use(NamedTuple):
     layout: Layout | None = None  # A matrix's.
     parts: int = 1  # Into how many equal pieces a matrix's output is cut, as a fused one's is.
     is_shift: bool = False  # Whether a vector is added to the units, as a bias is.
+    is_factor: bool = False  # Whether a matrix's output only multiplies something else.
     number: int = 0  # Of the operation, for a matrix that meets the input whole.
 
 
@@ -33,7 +35,7 @@ class Reading(NamedTuple):
     first: dict[int, Use]  # Of those whose use tells anything.
     looked_up: dict[int, int]  # The values that one example reads of a weight that is only indexed.
     multiply_adds: int | None
-    last: set[int]  # At zero, these make the output zero. It is empty if none can.
+    last: set[int]  # At zero, these should make the output zero. It is empty if none would.
 
 
 _KNOWN: weakref.WeakKeyDictionary[keras.Layer, dict[Shape, Reading]] = weakref.WeakKeyDictionary()
@@ -182,20 +184,21 @@ def _summed(operation: tf.Operation, place: int, view: View) -> Use | None:
 
 def _matrix(layout: Layout, output: tf.Tensor) -> Use:
     axes = layout.axes.replace(_INNER, OUT if IN in layout.axes else IN)
-    return Use("matrix", Layout(layout.sizes, axes), _parts(output))
+    output, readers = _first_readers(output)
+    is_factor = [each.type for each in readers] == ["Mul"]
+    return Use("matrix", Layout(layout.sizes, axes), _parts(output, readers), is_factor=is_factor)
 
 
-def _parts(output: tf.Tensor) -> int:
-    """The number of equal pieces, if cutting it up is all that happens to a product."""
+def _first_readers(output: tf.Tensor) -> tuple[tf.Tensor, list[tf.Operation]]:
+    """A product after its bias and its changes of shape, and the operations that read it then."""
     readers = [each for each in output.consumers() if each.type not in OF_SHAPES]
-    if len(readers) == 1 and readers[0].type in (
-        *_SHIFTS,
-        "Reshape",
-        "Squeeze",
-        "Identity",
-        "Cast",
-    ):
-        return _parts(readers[0].outputs[0])
+    if len(readers) == 1 and readers[0].type in _PASSING:
+        return _first_readers(readers[0].outputs[0])
+    return output, readers
+
+
+def _parts(output: tf.Tensor, readers: list[tf.Operation]) -> int:
+    """The number of equal pieces, if cutting it up is all that happens to a product."""
     pieces = [piece.shape.num_elements() for each in readers for piece in each.outputs]
     if not readers or any(each.type not in _CUTS for each in readers) or None in pieces:
         return 1

@@ -8,8 +8,8 @@ import psutil
 from ffn_lab.config import Config, ModelConfig
 from ffn_lab.data.dataset import Dataset
 from ffn_lab.errors import InputError
-from ffn_lab.layers import parts, registry
-from ffn_lab.models import builder, causality, traced_graph
+from ffn_lab.layers import Residual, parts, registry
+from ffn_lab.models import builder, causality, traced_graph, zero_start
 from ffn_lab.models.cost import Cost
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.spec import DataSpec
@@ -107,13 +107,14 @@ def check_weights_fit(cost: Cost, copies: int = COPIES_TO_RUN) -> None:
         )
 
 
-def check_plugins(config: Config, data: Dataset) -> None:
+def check_plugins(config: Config, data: Dataset) -> tuple[str, ...]:
     """The lab's own blocks treat each token alone. A user's has to be tried.
 
-    One that was written in PyTorch must also give what it gives there.
+    One that was written in PyTorch must also give what it gives there. It returns `zero_branch` if
+    that is set, and a plug-in cannot follow it.
     """
     if not config.model.plugin_parts:
-        return
+        return ()
     name, vocabulary = builder.plugins_named(config.model), len(data.spec.classes)
     pieces = list(causality.with_plugins(config.model, data.spec))
     for piece, _ in pieces:
@@ -132,3 +133,9 @@ def check_plugins(config: Config, data: Dataset) -> None:
             f"{'' if leak.training else ', when it is scored'}. On text, no output may depend on "
             "a later token."
         )
+    follows = (
+        zero_start.apply(piece.branch, (1, *shape[1:]), vocabulary if data.spec.tokens else 0)
+        for piece, shape in pieces
+        if isinstance(piece, Residual) and registry.is_plugin(piece.branch)
+    )
+    return ("zero_branch",) if config.model.zeroes_last_weights and not all(follows) else ()

@@ -52,7 +52,8 @@ class Network:
             measured = cost.measure(config.model, data.spec)
             checks.check_memory(config, measured, session.cluster)
             if not session.is_outline:
-                checks.check_plugins(config, data)
+                unreached = measured.unreached + checks.check_plugins(config, data)
+                measured = replace(measured, unreached=unreached)
             session.checked[key] = measured
         return cls(session, config, data, session.checked[key])
 

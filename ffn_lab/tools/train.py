@@ -6,6 +6,7 @@ from typing import Protocol
 from ffn_lab.config import Config, ModelConfig
 from ffn_lab.data import overview
 from ffn_lab.data.dataset import Dataset
+from ffn_lab.models.builder import plugins_named
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.run import Size, Summary
 from ffn_lab.store.study import Timing
@@ -65,6 +66,6 @@ def train(config: Config, folder: RunFolder, *, resume: bool, profile: bool) -> 
         for key in run.ignored():
             name = key.removeprefix("model.")  # That of the activation came with the first checks.
             if name != "activation" and getattr(config.model, name) != getattr(ModelConfig(), name):
-                warn(f"{key} has no effect inside the block {config.model.block}.")
+                warn(f"{key} has no effect inside the {plugins_named(config.model)}.")
         say(run.introduction())
         return run.execute(folder, resume=resume, profile=profile)

@@ -116,10 +116,11 @@ class TorchBlock(keras.layers.Layer):
         self.arguments = lambda: kwargs  # As an attribute, Keras would wrap it and its lists.
 
     def build(self, input_shape: Shape) -> None:
-        with tensors.noting_defaults() as is_default:
+        with tensors.noting_defaults() as drawn:
             module = self.new_module(input_shape[-1])
+        defaults = tensors.left_as_drawn(module, drawn)
         for name, tensor in module.named_parameters():
-            if name.endswith("bias") and is_default(tensor):
+            if name.endswith("bias") and id(tensor) in defaults:
                 tensor.data.zero_()  # As the rivals' biases start.
         self.source = source = _Source(module, input_shape, self.wants_tokens)
         both = [source.graph(source.first_shape, training) for training in (False, True)]
@@ -127,13 +128,13 @@ class TorchBlock(keras.layers.Layer):
         self.linears: list[keras.layers.Dense] = []
         for graph in both:
             for step in graph.steps:
-                self._add_dense(*_linear_tensors(graph, step), names, is_default)
+                self._add_dense(*_linear_tensors(graph, step), names, defaults)
         shifts = {id(part.bias) for part in module.modules() if isinstance(part, _NORMS)}
         for name, tensor in source.tensors.items():
             if id(tensor) not in source.weights:
                 source.weights[id(tensor)] = self.add_weight(
                     tuple(tensor.shape),
-                    _Given(tensor, is_default(tensor)),
+                    _Given(tensor, id(tensor) in defaults),
                     tensors.dtype_of(tensor),
                     trainable=tensors.is_trained(tensor),
                     autocast=False,
@@ -156,9 +157,7 @@ class TorchBlock(keras.layers.Layer):
                     f"{first_line(error)}." + plugins.pointing_at(graphs.line_of(error))
                 ) from error
 
-    def _add_dense(
-        self, weight: Any, bias: Any, names: dict[int, str], is_default: Callable[[Any], bool]
-    ) -> None:
+    def _add_dense(self, weight: Any, bias: Any, names: dict[int, str], defaults: set[int]) -> None:
         held = [weight] if bias is None else [weight, bias]
         is_free = all(tensors.is_trained(t) and id(t) not in self.source.weights for t in held)
         if not is_free or [t.ndim for t in held] not in ([2], [2, 1]):
@@ -166,7 +165,7 @@ class TorchBlock(keras.layers.Layer):
         dense = keras.layers.Dense(
             weight.shape[0],
             use_bias=bias is not None,
-            kernel_initializer=_Given(weight.T, is_default(weight)),
+            kernel_initializer=_Given(weight.T, id(weight) in defaults),
             bias_initializer=_Given(bias),
             name=names[id(weight)].removesuffix(".weight"),
             dtype=self.dtype_policy,

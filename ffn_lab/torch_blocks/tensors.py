@@ -43,14 +43,14 @@ def moved(module: torch.nn.Module, seed: int) -> torch.nn.Module:
 
 
 @contextlib.contextmanager
-def noting_defaults() -> Iterator[Callable[[Any], bool]]:
-    """It gives a test of whether a linear map's weight or bias has the values that PyTorch drew."""
-    drawn: dict[torch.Tensor, torch.Tensor] = {}  # Tensors hash by their identity.
+def noting_defaults() -> Iterator[list[torch.Tensor]]:
+    """A list that gets the values that PyTorch draws for each linear map made in the block."""
+    drawn: list[torch.Tensor] = []
 
     def noting(reset: Callable[[Any], None]) -> Callable[[Any], None]:
         def reset_and_note(module: torch.nn.Module) -> None:
             reset(module)
-            drawn.update({t: t.detach().clone() for t in module.parameters(recurse=False)})
+            drawn.extend(t.detach().float().cpu().clone() for t in module.parameters(recurse=False))
 
         return reset_and_note
 
@@ -58,7 +58,14 @@ def noting_defaults() -> Iterator[Callable[[Any], bool]]:
         for cls in (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d):
             patch = mock.patch.object(cls, "reset_parameters", noting(cls.reset_parameters))
             stack.enter_context(patch)
-        yield lambda tensor: tensor in drawn and torch.equal(drawn[tensor].to(tensor), tensor)
+        yield drawn
+
+
+def left_as_drawn(module: torch.nn.Module, drawn: list[torch.Tensor]) -> set[int]:
+    """The ids of such parameters. Copies of one are left out, since they are meant to be equal."""
+    held = {id(t): t for t in of(module).values() if not torch.nn.parameter.is_lazy(t)}
+    equals = ([key for key, tensor in held.items() if torch.equal(tensor, own)] for own in drawn)
+    return {keys[0] for keys in equals if len(keys) == 1 and is_trained(held[keys[0]])}
 
 
 def is_trained(tensor: object) -> bool:

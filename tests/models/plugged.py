@@ -43,7 +43,7 @@ class AsNumbered(Block):
         self.w2 = keras.layers.Dense(shape[-1])
 
     def call(self, x):
-        return self.w2(ops.silu(self.w1(x)) * self.w3(x))
+        return self.w2(self.w3(x) * ops.silu(self.w1(x)))
 
 
 @layers.register_block("as_einsum")

@@ -45,9 +45,6 @@ class Own(Raw):
     def build(self, shape):
         self.mix = self.add_weight((shape[-1], shape[-1]), "orthogonal")
 
-    def call(self, x):
-        return keras.ops.relu(x @ self.mix)
-
 
 @layers.register_block("halved")
 class Halved(Copy):
@@ -120,4 +117,4 @@ def test_a_plugin_with_the_same_names_starts_as_the_built_in_block(changes):
 
 def test_the_settings_that_cannot_reach_a_plugin_are_known():
     found = [cost.measure(model(block=b), SPEC).unreached for b in ("ffn", "copy", "raw", "own")]
-    assert found == [(), (), (), ("init", "zero_branch")]
+    assert found == [(), (), (), ("init",)]

@@ -1,5 +1,6 @@
 """A PyTorch block is a block like any other, and its weights come back."""
 
+import copy
 import json
 import runpy
 
@@ -103,6 +104,21 @@ def test_only_what_is_left_at_pytorchs_default_starts_as_in_keras():
     expected = {"conv.weight": 2 / 64, "conv.bias": 0, "left.weight": 2 / 256, "left.bias": 0}
     expected |= {"scaled.weight": 4 / (3 * 256), "scaled.bias": 1}
     assert sizes == pytest.approx(expected, rel=0.05)
+
+
+def test_copies_of_a_layer_stay_equal():
+    @layers.register_block("twins")
+    class Twins(nn.Module):
+        def __init__(self, width, hidden):
+            super().__init__()
+            self.first = nn.Linear(width, width)
+            self.second = copy.deepcopy(self.first)
+
+        def forward(self, x):
+            return self.second(self.first(x).relu())
+
+    state, _ = branch("twins").state_dict()
+    assert torch.equal(state["first.weight"], state["second.weight"])
 
 
 @layers.register_block("fused_swiglu")

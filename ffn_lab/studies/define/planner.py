@@ -222,7 +222,7 @@ def _unequal_starts(study: Study, arms: list[ArmPlan]) -> list[str]:
     lines = {
         arm.line: None
         for arm, planned in zip(study.arms, arms, strict=True)
-        if planned.config.model.zero_branch and "model.zero_branch" in planned.ignored
+        if "model.zero_branch" in planned.ignored
     }
     return [
         f"{line} does not start by adding nothing, as the other blocks do, because it ends in no "

@@ -1,5 +1,7 @@
 """Under `model.zero_branch`, a block starts by adding nothing and can learn, or is known not to."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -7,13 +9,19 @@ import tensorflow as tf
 from keras import ops
 
 from ffn_lab import layers
-from ffn_lab.models import builder, cost
+from ffn_lab.config import Config
+from ffn_lab.models import builder
 from ffn_lab.system.names import CATALOGUE
+from ffn_lab.tools import checks
 from tests.models.plugged import TEXT, Block, config
 
 
 def _rms(z):
     return z * ops.rsqrt(ops.mean(z * z, -1, keepdims=True) + 1e-6)
+
+
+def _rounded(w):
+    return w + ops.stop_gradient(ops.round(9 * w) / 9 - w)
 
 
 # What follows the hidden units h, and the weights that then start at zero.
@@ -35,9 +43,16 @@ ENDINGS = {
     "table": (lambda b, x, h: b.table(ops.argmax(x, -1)) * ops.softmax(b.a(h)), {"table"}),
     "gate at zero": (lambda b, x, h: b.shut * b.a(h), {"shut"}),
     "path at zero": (lambda b, x, h: b.a(h) + b.b(ops.tanh(b.zeroed(x))), {"a", "zeroed"}),
+    "batch norm": (lambda b, x, h: b.batch_norm(b.a(h)), {"batch_norm"}),
+    "weight norm": (lambda b, x, h: ops.matmul(h, _rms(b.matrix) * b.gain), {"gain"}),
+    "rounded matrix": (lambda b, x, h: ops.matmul(h, _rounded(b.matrix)), {"matrix"}),
+    "path not chosen": (lambda b, x, h: ops.where(x < 99, b.a(h), b.b(h)), {"a", "b"}),
     "norm without gain": (lambda b, x, h: _rms(b.a(h)), None),
     "relu": (lambda b, x, h: ops.relu(b.a(h)), None),
     "square": (lambda b, x, h: (z := b.a(h)) * z, None),
+    "threshold": (lambda b, x, h: ops.where((z := b.a(h)) > 0, z, 0.0), None),
+    "path with a threshold": (lambda b, x, h: b.a(h) + ops.hard_shrink(b.b(x)), None),
+    "normed matrix": (lambda b, x, h: ops.matmul(h, _rms(b.matrix)), None),
     "own skip": (lambda b, x, h: x + b.a(h), None),
     "tied": (lambda b, x, h: ops.matmul(h, ops.transpose(b.up.kernel)), None),
 }
@@ -58,6 +73,8 @@ class Ending(Block):
             "biased": lambda: keras.layers.Dense(width, bias_initializer="ones"),
             "zeroed": lambda: keras.layers.Dense(width, kernel_initializer="zeros"),
             "layer_norm": lambda: keras.layers.LayerNormalization(),
+            "batch_norm": lambda: keras.layers.BatchNormalization(),
+            "matrix": lambda: self.add_weight((self.hidden, width)),
             "table": lambda: keras.layers.Embedding(width, width),
             "gain": lambda: self.add_weight((width,), "ones"),
             "shut": lambda: self.add_weight((), "zeros"),
@@ -79,7 +96,7 @@ def first_pass(model):
         block, tf.constant(random.integers(11, size=(2, 8)), "int32")
     )
     with tf.GradientTape() as tape:
-        y = block(tf.constant(x), **given)
+        y = block(tf.constant(x), training=True, **given)
     weights = [weight.value for weight in block.trainable_variables]
     gradients = tape.gradient(y, weights, tf.constant(direction), unconnected_gradients="zero")
     return block, y.numpy(), max(np.abs(tf.convert_to_tensor(g)).max() for g in gradients)
@@ -93,9 +110,13 @@ def test_however_a_block_ends_it_adds_nothing_or_is_known_not_to(case):
     )
     block, y, steepest = first_pass(model)
     assert 0 < steepest < 100  # A norm of zeros would have a slope of 1,000.
-    assert np.any(y) == (zeroed is None) == ("zero_branch" in cost.measure(model, TEXT).unreached)
+    is_causal = case != "batch norm"
+    unreached = is_causal and checks.check_plugins(Config(model=model), SimpleNamespace(spec=TEXT))
+    assert np.any(y) == (zeroed is None) == bool(unreached)
     own = {name: getattr(block, name) for name in ("up", *block.names)}
-    is_zero = {n: not any(map(np.any, getattr(p, "weights", [p]))) for n, p in own.items()}
+    is_zero = {
+        n: not any(map(np.any, getattr(p, "trainable_weights", [p]))) for n, p in own.items()
+    }
     assert {name for name in own if is_zero[name]} == (zeroed or set())
 
 
@@ -103,3 +124,10 @@ def test_however_a_block_ends_it_adds_nothing_or_is_known_not_to(case):
 def test_every_published_block_starts_by_adding_nothing(name):
     _, y, steepest = first_pass(config(name, name="modern").model)
     assert not np.any(y) and steepest > 0
+
+
+@pytest.mark.parametrize("name", ["swiglu", "as_dense"])
+def test_a_layer_scale_of_zero_leaves_the_matrices_random(name):
+    core = builder.build(config(name, name="modern", layer_scale=0).model, TEXT, seed=0).core
+    halves = builder.pieces(core.get_layer("block_1"))
+    assert [np.all(half.branch.down.kernel) for half in halves] == [True, True]
