@@ -1,5 +1,6 @@
 """A challenge of a block that is not made of Dense layers: its checks, and its rivals' sizes."""
 
+import json
 import re
 from types import SimpleNamespace
 
@@ -15,10 +16,11 @@ from ffn_lab.store.study import Rung
 from ffn_lab.studies.define import fairness
 from ffn_lab.studies.define.challenge import Challenge
 from ffn_lab.studies.define.sizes import matching
+from ffn_lab.studies.run import commands
 from ffn_lab.system.plugins import Part
 from ffn_lab.tools import block_checks, checks, mup_check, speeds
 from tests.models.plugged import TEXT, Block, config
-from tests.support import verses
+from tests.support import InThisProcess, verses
 
 MUP = {"parametrization": "mup", "base_width": 16}
 
@@ -132,6 +134,16 @@ def settled(block, settings=(), **options):
     request = Challenge(block=block, settings=dict(settings), **options)
     study = request.knowing([Part("block", block, "")]).new_study()
     return fairness.settled(study, SimpleNamespace(dataset=lambda _: [SimpleNamespace(spec=TEXT)]))
+
+
+def test_the_plan_names_a_block_that_cannot_start_at_zero(tmp_path, monkeypatch):
+    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    block_with(lambda y, *_: ops.relu(y))
+    arms = {name: {"model.block": name} for name in ("ffn", "as_dense", "changed")}
+    (path := tmp_path / "starts.yaml").write_text(json.dumps({"model": "modern", "arms": arms}))
+    small = {"data.dataset": verses(tmp_path), "model.width": 16, "model.depth": 1}
+    (caution,) = api.ablate(path, small | {"model.context": 8}, dry_run=True)["data_cautions"]
+    assert caution.startswith("changed does not start by adding nothing")
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def run(options: Options) -> Shown:
     chosen = gather(options.settings)
     if varied := chosen.keys() & {"model.width", "model.parametrization"}:
         raise InputError(f"The check varies {min(varied)}. It starts at model.base_width.")
-    if not chosen.keys() & {"model.name", "data.dataset"}:
+    if "data.dataset" not in chosen and precedence.kind_given(_SMALL_LLAMA | chosen) == "text":
         chosen = _SMALL_LLAMA | {"data.dataset": str(sources.python_reference())} | chosen
     base = precedence.resolve(precedence.layered(RECIPE, chosen, {"seed": options.seed}))
     if not base.model.widths:

@@ -5,6 +5,7 @@ import pytest
 
 from ffn_lab import api
 from ffn_lab.config import RuntimeConfig, TrainConfig, precedence
+from ffn_lab.data import sources
 from ffn_lab.demos import coordinates
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder, params
@@ -83,12 +84,15 @@ def test_the_coordinate_check_is_flat_only_under_mup(tmp_path):
     [
         {"model.name": "mixer", "model.block": "star", "train.optimizer": "adamw"},
         {"model.name": "transformer", "model.block": "moe", "train.optimizer": "muon"},
+        {"model.name": "modern", "model.depth": 2, "model.context": 16},
         {"model.name": "mlp", "train.optimizer": "adamw"},
     ],
 )
 def test_the_coordinate_check_is_flat_for_plugins_experts_and_other_stacks(changes):
     plugins.load([ROOT / "examples" / "star_block.py"])
     small = {"data.dataset": "digits", "model.depth": 1, "train.batch_size": 16}
+    if changes["model.name"] == "modern":
+        small["data.dataset"] = str(sources.python_reference())
     config = precedence.resolve(
         coordinates.RECIPE | small | changes | {"model.parametrization": "mup"}
     )
