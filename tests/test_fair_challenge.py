@@ -136,14 +136,15 @@ def settled(block, settings=(), **options):
     return fairness.settled(study, SimpleNamespace(dataset=lambda _: [SimpleNamespace(spec=TEXT)]))
 
 
-def test_the_plan_names_a_block_that_cannot_start_at_zero(tmp_path, monkeypatch):
+def test_the_plan_names_a_block_that_cannot_start_at_zero(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
     block_with(lambda y, *_: ops.relu(y))
     arms = {name: {"model.block": name} for name in ("ffn", "as_dense", "changed")}
     (path := tmp_path / "starts.yaml").write_text(json.dumps({"model": "modern", "arms": arms}))
     small = {"data.dataset": verses(tmp_path), "model.width": 16, "model.depth": 1}
-    (caution,) = api.ablate(path, small | {"model.context": 8}, dry_run=True)["data_cautions"]
-    assert caution.startswith("changed does not start by adding nothing")
+    api.ablate(path, small | {"model.context": 8}, dry_run=True)
+    named = re.findall(r"(\w+) does not start by adding nothing", capsys.readouterr().err)
+    assert named == ["changed"]
 
 
 @pytest.mark.parametrize(

@@ -234,6 +234,20 @@ def test_a_challenge_of_format_7_keeps_its_screening_and_its_times(reopened):
     assert keras.saving.load_model(trial / "model.keras").count_params() >= 1416
 
 
+def test_a_modern_run_of_format_8_still_opens_and_resumes(stored, tmp_path):
+    folder, text = stored("modern_format_8"), verses(tmp_path)
+    test, config = summary_of(folder)["test"], folder / "config.yaml"
+    config.write_text(config.read_text().replace("/data/verses.txt", str(text)))
+    assert api.evaluate(folder)["test"] == pytest.approx(test, rel=1e-4)
+    ids = np.arange(8, dtype="int32")[None]
+    model = keras.saving.load_model(folder / "model.keras")
+    np.testing.assert_allclose(model(ids), api.load_model(folder)(ids), atol=1e-5)
+    for path in (folder / "summary.json", checkpoints.paths(folder / "checkpoints")[-1]):
+        path.unlink()
+    resumed = api.train(workdir=folder, resume=True)["test"]
+    assert resumed["loss"] == pytest.approx(test["loss"], rel=1e-3)
+
+
 def test_a_challenge_of_format_6_still_names_its_challenger(stored):
     folder = stored("study_format_6")
     plan = json.loads((folder / "study.json").read_text()) | {"challenger": "fused"}

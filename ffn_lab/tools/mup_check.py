@@ -85,4 +85,5 @@ def _sizes(model: ModelConfig, train: TrainConfig, spec: DataSpec) -> tuple[floa
 
 
 def _rms(values: tf.Tensor) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
+    """That of the median row, since a row jumps if it comes to choose another key or expert."""
+    return float(np.sqrt(np.median(np.mean(np.square(values), -1))))

@@ -115,12 +115,12 @@ def test_a_model_of_images_is_refused():
 
 def test_a_setting_or_a_weight_that_the_export_does_not_know_is_refused():
     class Later(ModelConfig):
-        logit_cap: float = 0.0
+        logit_scale: float = 0.0
 
     model = language_config("a.txt", {"depth": 1}).model
     family = families.equal_of(Later(**dict(model)))
-    with pytest.raises(InputError, match=r"has model\.logit_cap=30\.0,"):
-        families.equal_of(Later(**dict(model), logit_cap=30))
+    with pytest.raises(InputError, match=r"has model\.logit_scale=30\.0,"):
+        families.equal_of(Later(**dict(model), logit_scale=30))
     core = builder.build_core(model, SPEC)
     head = core.get_layer("head")
     head._tracker.unlock()
@@ -129,8 +129,13 @@ def test_a_setting_or_a_weight_that_the_export_does_not_know_is_refused():
         folding.folded(core, model, family)
 
 
-def test_the_export_knows_every_setting_and_argument():
-    assert set(ModelConfig.model_fields) == traits.SETTINGS
+def test_the_export_knows_or_refuses_every_setting_and_argument():
+    refused = dict.fromkeys(("embedding_norm", "embedding_shortcut", "value_residual"), True)
+    refused["logit_cap"] = 15.0
+    assert set(ModelConfig.model_fields) == traits.SETTINGS | {*refused}
+    for key, value in refused.items():
+        with pytest.raises(InputError, match=f"has model.{key}={str(value).lower()},"):
+            families.equal_of(language_config("a.txt", {key: value}).model)
     arguments = FeedForward().get_config().keys() | MixtureOfExperts().get_config().keys()
     assert arguments - traits.ARGUMENTS <= {"name", "trainable", "dtype", "place"}
 
