@@ -205,7 +205,7 @@ def not_tested(results: Results) -> list[str]:
     shared = results.shared_settings
     params = max(arm.params or 0 for arm in results.arms)
     data = max(arm.training_data or 0 for arm in results.arms)
-    shape = {"model.depth": "a depth of {}"}
+    shape = {"model.name": "the {} backbone", "model.depth": "a depth of {}"}
     shape |= {"model.context": "a context of {} tokens"} if data_unit(results) == "tokens" else {}
     fixed = [form.format(shared[key]) for key, form in shape.items() if key in shared]
     recipe = {
@@ -221,7 +221,7 @@ def not_tested(results: Results) -> list[str]:
         f"Other data than {results.dataset}, and any downstream task.",
     ]
     if fixed:
-        lines.append(f"Other shapes. Every model has {either(fixed, 'and')}.")
+        lines.append(f"Other models. Every model has {either(fixed, 'and')}.")
     if used:
         lines.append(f"Other training settings. Every model trains with {either(used, 'and')}.")
     return [*lines, "Speed with hand-written kernels, or on other hardware."]
