@@ -20,6 +20,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,14 +28,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from ffn_lab.store.folders import StudyFolder
 from ffn_lab.store.run import SPLITS, Parts, Scores
-from ffn_lab.store.study import Plan, Rung, Trial
+from ffn_lab.store.study import Machine, Plan, Rung, Trial
+from ffn_lab.studies import ladders
 from ffn_lab.studies.decide import rounds
 from ffn_lab.studies.decide.observed import Observed
 from ffn_lab.studies.decide.state import next_trials
 from ffn_lab.studies.decide.stats import Reading
-from ffn_lab.studies.define import challenge
-from ffn_lab.studies.run.executors import Group, worker
-from ffn_lab.studies.run.executors.process import RunGroup
+from ffn_lab.studies.run.executors import Group
+from ffn_lab.studies.run.executors.launch import Launch
+from ffn_lab.studies.run.executors.process import Process
 from ffn_lab.studies.run.executors.remote import connection
 from tests import made_up, nodes
 
@@ -50,7 +52,7 @@ def default_challenge() -> Plan:
     """Four arms at three sizes. A trial's length grows with the square of its size."""
     rungs = [
         Rung(line=str(line), size=str(size), kind="params", amount=size)
-        for size in challenge.SIZES
+        for size in ladders.SMALL_SIZES
         for line in range(4)
     ]
     plan = made_up.plan({f"{rung.line}, {rung.size}": {} for rung in rungs})
@@ -59,7 +61,7 @@ def default_challenge() -> Plan:
         for arm, rung in zip(plan.arms, rungs, strict=True)
     ]
     contrasts = [(at + 3, at + rival) for at in range(0, len(arms), 4) for rival in range(3)]
-    schedule = rounds.extended([], "auto", challenge.MAX_SEEDS, None)
+    schedule = rounds.extended([], "auto", ladders.SmallLadder.MAX_SEEDS[0], None)
     return plan.model_copy(update={"arms": arms, "contrasts": contrasts, "rounds": schedule})
 
 
@@ -74,10 +76,11 @@ def accuracy(trial: Trial) -> float:
     return 0.8 - 0.2 * math.log10(trial.learning_rate / 0.01) ** 2 + noise
 
 
-def sleeper(seconds: float) -> RunGroup:
+def sleepers(seconds: float, workers: int) -> Launch:
+    """Workers that load no TensorFlow."""
     template = made_up.summary(0.8)
 
-    def run_group(launch: worker.Launch, group: Group, size: int) -> None:
+    def run_group(group: Group, size: int) -> None:
         ((trial, folder),) = group
         began = time.time()
         time.sleep(seconds * length(trial))
@@ -94,20 +97,23 @@ def sleeper(seconds: float) -> RunGroup:
         folder.model.write_bytes(bytes(2**20))
         (folder.path / "slept.json").write_text(json.dumps(log))
 
-    return run_group
+    class Sleeping(Launch):
+        def work(self, method: str, *arguments: Any) -> Machine | None:
+            if method == "examine":
+                return Machine(jobs=1, threads=1, gpus=0, builds=["made up"], model="CPU")
+            return run_group(*arguments)
+
+    return Sleeping(jobs=workers)
 
 
 def measure(address: str, workers: int, seconds: float) -> None:
-    # The real one would load TensorFlow.
-    worker.examine = lambda *_: worker.Fitness("a node", "CPU", "made up", "float32")
-    worker.run_group = sleeper(seconds)
     with connection.connected(address), tempfile.TemporaryDirectory() as root:
         from ffn_lab.studies.run.executors.remote.executor import RayExecutor
 
-        folder, executor = StudyFolder(Path(root)), RayExecutor(worker.Launch(()))
+        folder, executor = StudyFolder(Path(root)), RayExecutor(Process(sleepers(seconds, workers)))
         folder.write_plan(large_study())
         asked = time.time()
-        executor.survey(folder.plan(), workers)
+        executor.set_up(folder.plan())
         # A real study would begin now. But here all workers share this machine's few cores, on
         # which they start one after another, so that is timed apart.
         while executor.jobs > sum(bool(actor.fitness) for actor in executor._actors):

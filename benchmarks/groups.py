@@ -27,8 +27,8 @@ RATES = (0.005, 0.007, 0.01, 0.014)
 
 
 def measure(given: settings.Settings, sizes: list[int]) -> None:
-    from ffn_lab.tools import groups, train
-    from ffn_lab.tools.session import Session
+    from ffn_lab.runs import groups, train
+    from ffn_lab.runs.session import Session
     from ffn_lab.training import cluster
 
     config = precedence.resolve(given)

@@ -26,8 +26,9 @@ def measure(model: str, text: str) -> dict[str, list[float]]:
     from ffn_lab.models import builder
     from ffn_lab.probes import units
     from ffn_lab.probes.taps import Anatomy
-    from ffn_lab.tools import opening, ranking, trained
+    from ffn_lab.runs import trained
     from ffn_lab.training import cluster
+    from ffn_lab.use import opening, ranking
 
     origin, config = opening.open_model(model, {"data.dataset": text}, (), needs_data=True)
     devices, whole = cluster.start(config.runtime), trained.load(origin, config)

@@ -19,8 +19,8 @@ from torch import Tensor, nn  # noqa: E402
 
 from ffn_lab import layers  # noqa: E402
 from ffn_lab.config import RuntimeConfig, precedence  # noqa: E402
-from ffn_lab.tools import speeds, train  # noqa: E402
-from ffn_lab.tools.session import Session  # noqa: E402
+from ffn_lab.runs import speeds, train  # noqa: E402
+from ffn_lab.runs.session import Session  # noqa: E402
 from ffn_lab.training import cluster  # noqa: E402
 
 SHAPES = {

@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from benchmarks.worlds import MARGIN, WORLDS, Study, World, plan_of, rivals
 from ffn_lab.store.results import Rival
 from ffn_lab.studies.decide import ranking, rounds
-from ffn_lab.studies.define.sizes.ladders import SMALL_SIZES as SIZES
+from ffn_lab.studies.ladders import SMALL_SIZES as SIZES
 
 Random = np.random.Generator
 Figures = dict[str, float]

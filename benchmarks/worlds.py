@@ -15,11 +15,12 @@ from scipy import interpolate
 from ffn_lab.config import Config, TrainConfig
 from ffn_lab.store.results import Difference, Rival
 from ffn_lab.store.study import ArmPlan, LadderName, Plan
+from ffn_lab.studies import ladders
+from ffn_lab.studies import sizes as sizing
 from ffn_lab.studies.decide import ladder, rounds, screening
 from ffn_lab.studies.decide.observed import Observed
 from ffn_lab.studies.decide.state import StudyState
 from ffn_lab.studies.decide.stats import Reading
-from ffn_lab.studies.define.sizes import ladders, parsing
 
 MARGIN, PARTS = 0.01, 50
 # What a learning rate costs, from ln(rate / best rate) and a number from 0 to 1 for each arm.
@@ -98,7 +99,7 @@ def plan_of(
 ) -> Plan:
     """The first arms are each compared with all of the others. `on` a ladder, it is a challenge."""
     named = [f"params:{size}" for size in sizes or ladders.SMALL_SIZES[:1]]
-    rungs = parsing.rungs(named, (), on and ladders.TIMES_LONGER)
+    rungs = sizing.rungs(named, "none", (), on and ladders.TIMES_LONGER)
     arms = [
         ArmPlan(
             name=f"{line} {rung.amount * rung.times_longer}",
@@ -130,7 +131,7 @@ def plan_of(
         for ours in range(challengers)
         for theirs in range(challengers, lines)
     ]
-    most = ladders.max_seeds(on or "small", challengers) if sizes else None
+    most = ladders.FIXED[on or "small"].MAX_SEEDS[challengers > 1] if sizes else None
     schedule, halvings = rounds.extended([], "auto", most, None), screening.schedule(challengers)
     return Plan(**facts, contrasts=contrasts, arms=arms, rounds=schedule, screening=halvings)
 

@@ -40,29 +40,7 @@ def set_up_tensorflow():
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
     )
-    share_trainers()
     gc.freeze()  # Every full collection would go through TensorFlow's million objects again.
-
-
-def share_trainers():
-    """A session keeps its last compiled trainer. The tests keep them all, across sessions."""
-    from ffn_lab.system.names import plugged_in
-    from ffn_lab.tools import session
-
-    compile_trainer, trainers = session.compile_trainer, {}
-
-    @functools.wraps(compile_trainer)
-    def shared(config, data, cost, built, cluster, trials):
-        key = (
-            trials,
-            session.compiled_as(config, data, cluster),
-            *(plugged_in(kind)[name] for kind, name in config.model.plugin_parts),
-        )
-        if key not in trainers:
-            trainers[key] = compile_trainer(config, data, cost, built, cluster, trials)
-        return trainers[key]
-
-    session.compile_trainer = shared
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks import worlds
 from ffn_lab.config import precedence
 from ffn_lab.store.folders import StudyFolder
-from ffn_lab.store.run import Environment, MetricsLine, Scores, Summary
+from ffn_lab.store.run import Environment, Metric, MetricsLine, Scores, Summary
 from ffn_lab.store.study import ArmPlan, Plan
 from ffn_lab.studies.decide import rounds
 from ffn_lab.studies.run import loop
@@ -41,7 +41,6 @@ def plan(arms, seeds=3, **changes):
     facts = {"name": "made_up", "question": "", "definition": {}, "command": [], "dataset": "none"}
     facts |= {"metric": "accuracy", "split": "validation", "margin": 0.002, "budget": None}
     facts |= {"contrasts": [(number, 0) for number in range(1, len(arms))]}
-    facts["tunes_each_fold"] = bool(changes.get("folds"))
     schedule = rounds.extended([], seeds, None, changes.get("folds"))
     return Plan(**facts | changes, rounds=schedule, arms=planned)
 
@@ -66,7 +65,7 @@ def on_a_ladder(path, names, challengers=1):
         for at, arm in enumerate(found.arms)
     ]
     changes = {"arms": arms, "challengers": [names[line] for line in found.challengers]}
-    changes |= {"metric": "accuracy", "margin": 0.002, "dataset": "none"}
+    changes |= {"metric": Metric.ACCURACY, "margin": 0.002, "dataset": "none"}
     changes["rounds"] = rounds.extended([], 4, None, None)
     (folder := StudyFolder(path)).write_plan(found.model_copy(update=changes))
     return folder, folder.plan()

@@ -6,6 +6,6 @@ import importlib
 from ffn_lab.backend import startup
 
 startup.load_tensorflow()
-for module in ("sklearn.datasets", "ffn_lab.api", "ffn_lab.tools.train"):
+for module in ("sklearn.datasets", "ffn_lab.api", "ffn_lab.runs.train"):
     importlib.import_module(module)
 gc.freeze()

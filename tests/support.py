@@ -10,15 +10,17 @@ import struct
 import threading
 from concurrent.futures import Future
 from pathlib import Path
-from typing import ClassVar
+from types import SimpleNamespace
 
+import loky
 import numpy as np
 
 from ffn_lab.config import DataConfig, RuntimeConfig, precedence, settings
 from ffn_lab.data import sources
-from ffn_lab.studies.run.executors import scheduling, worker
-from ffn_lab.tools import train
-from ffn_lab.tools.session import Session
+from ffn_lab.runs import train
+from ffn_lab.runs.session import Session
+from ffn_lab.studies.run.executors import launch
+from ffn_lab.studies.run.executors.worker import Worker
 from ffn_lab.training import batches, checkpoints, cluster
 
 ROOT = Path(__file__).parent.parent
@@ -38,10 +40,21 @@ def as_flags(changes):
     return [f"--set={key}={json.dumps(value)}" for key, value in changes.items()]
 
 
+def new_session(replicas=1):
+    return Session(cluster.start(RuntimeConfig(device="cpu", replicas=replicas)))
+
+
+_shared_session = functools.cache(new_session)
+
+
 def ready(changes, replicas=1):
-    """A trainer at its first weights, and its prepared run."""
-    session = Session(cluster.start(RuntimeConfig(device="cpu", replicas=replicas)))
-    run = train.prepare(session, precedence.resolve(settings.flatten(TINY | changes)))
+    """A trainer at its first weights, and its prepared run.
+
+    A session knows a plug-in by its name, so only the lab's own models share one.
+    """
+    config = precedence.resolve(settings.flatten(TINY | changes))
+    session = (new_session if config.model.plugin_parts else _shared_session)(replicas)
+    run = train.prepare(session, config)
     core, trainer = run.at_first_weights()
     return trainer, run, core
 
@@ -204,54 +217,38 @@ def snapshot(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and p.name != ".lock"}
 
 
-class InThisProcess:
-    """An executor that spares a study the start of a worker, and shares the tests' trainers."""
+class _InlinePool:
+    """In place of a pool of one process."""
 
-    jobs = 1
-    started: ClassVar = []
-    mishaps: ClassVar = {}  # As for `made_up.FakeExecutor`.
-    forget_data = staticmethod(worker._session.cache_clear)
-
-    def __init__(self, launch):
-        self.launch, self.groups = launch, {}
-        worker._load.cache_clear()  # A new worker would read the plug-ins again.
-
-    def registered(self):
-        return worker.registered(self.launch)
-
-    def propose(self, *arguments):
-        proposal = worker.propose(self.launch, *arguments)
-        if not proposal.is_outline:
-            self.choose_groups(proposal.plan)
-        return proposal
-
-    def survey(self, plan, jobs):
-        self.choose_groups(plan)
-        return worker.survey(self.launch, plan, jobs)
-
-    def choose_groups(self, plan):
-        """Only if the test asks, since each size of group has to be compiled."""
-        if self.launch.together:
-            self.groups = worker.groups(self.launch, plan, 1)
-
-    def speeds(self, arms):
-        return worker.speeds(self.launch, arms)
-
-    def renew(self, plan):
-        return worker.renew(self.launch, plan, plan.arms[0].config.runtime)
-
-    def start(self, waiting):
-        (trial, _), future = waiting[0], Future()
-        group = scheduling.group_of(trial, waiting, self.groups)
-        self.started.extend(each.name for each, _ in group)
-        if isinstance(mishap := self.mishaps.get(trial.name), KeyboardInterrupt):
-            raise mishap
-        if mishap:
-            future.set_exception(mishap)
-        else:
-            size = scheduling.size_of(trial, self.groups)
-            future.set_result(worker.run_group(self.launch, group, size))
-        return [each for each, _ in group], future
-
-    def close(self):
+    def __init__(self, *_, **__):
         pass
+
+    def submit(self, function, *arguments):
+        future = Future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def shutdown(self, kill_workers):
+        launch.worker.cache_clear()
+
+
+def in_this_process(monkeypatch):
+    """Spares a study the start of its workers, so that a test can reach into them.
+
+    It returns the names of the trials that have `started`, and their `mishaps` by name: errors that
+    a test may give them.
+    """
+    trials, run_group = SimpleNamespace(started=[], mishaps={}), Worker.run_group
+
+    def noted(worker, group, size):
+        trials.started += [trial.name for trial, _ in group]
+        if mishap := trials.mishaps.get(group[0][0].name):
+            raise mishap
+        run_group(worker, group, size)
+
+    monkeypatch.setattr(loky, "ProcessPoolExecutor", _InlinePool)
+    monkeypatch.setattr(Worker, "run_group", noted)
+    return trials

@@ -4,19 +4,17 @@ import re
 import shlex
 from pathlib import Path
 
+import keras
 import pytest
 
 from ffn_lab import api, cli
 from ffn_lab.config import precedence
 from ffn_lab.data import sources
 from ffn_lab.errors import InputError, InterruptError
+from ffn_lab.plugins import checks, loading
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.studies.define.challenge import Challenge
-from ffn_lab.studies.define.leaderboard import Ranking
-from ffn_lab.studies.run import commands
-from ffn_lab.system import plugins
-from ffn_lab.tools import block_checks
-from tests.support import ROOT, InThisProcess, verses
+from ffn_lab.studies.challenge import Challenge, Ranking
+from tests.support import ROOT, in_this_process, verses
 
 BLOCK = """
 import keras, numpy as np, tensorflow as tf, ffn_lab.layers
@@ -51,10 +49,8 @@ SMALL = {"data.dataset": "digits", "model.depth": 1, "train.learning_rate": 0.01
 
 
 @pytest.fixture(autouse=True)
-def ran(monkeypatch):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
-    monkeypatch.setattr(InThisProcess, "started", [])
-    return InThisProcess.started
+def trials(monkeypatch):
+    return in_this_process(monkeypatch)
 
 
 def file(folder, text, name="mine.py"):
@@ -63,9 +59,9 @@ def file(folder, text, name="mine.py"):
 
 
 def check(path, **changes):
-    plugins.load([path])
+    loading.load([path])
     chosen = {"model.name": "llama", "model.context": 8, "model.block": "mine"} | changes
-    return block_checks.run(precedence.resolve(chosen).model, TEXT)
+    return checks.run(precedence.resolve(chosen), TEXT, in_a_challenge=True).checks
 
 
 @pytest.mark.parametrize("block", ["mine", "moe"])
@@ -188,12 +184,12 @@ def test_blocks_match_in_their_own_parameters_where_embeddings_are_most_of_the_m
 
 
 def test_a_leaderboard_has_every_block_and_a_challenge_takes_the_catalogues_names():
-    entered = [arm.line for arm in Ranking(quick=True).new_study().arms]
+    entered = [*Ranking(quick=True).spec().arms]
     built_in = ["gelu", "swiglu", "relu2", "moe", "glu", "reglu", "geglu", "bilinear"]
     assert entered == built_in + [block["name"] for block in api.blocks()["blocks"]]
-    study = Challenge(block=["XIELU", "kan"], rivals="canon", quick=True).new_study()
-    assert [arm.config.model.block for arm in study.arms] == ["canon", "xielu", "kan"]
-    assert study.contrasts == ((1, 0), (2, 0)) and study.split == "test"
+    study = Challenge(block=["XIELU", "kan"], rivals="canon", quick=True).spec()
+    assert [arm.config.model.block for arm in study.models()] == ["canon", "xielu", "kan"]
+    assert study.pairs(study.models()) == [(1, 0), (2, 0)] and study.scored_split == "test"
 
 
 def test_a_challenge_says_which_default_text_it_uses(capsys):
@@ -224,6 +220,20 @@ def test_the_default_ladder_matches_its_arms_and_spans_16_times_the_compute(tmp_
         assert long["config"]["train"]["steps"] == 4 * short["config"]["train"]["steps"]
 
 
+def test_planning_the_small_challenge_builds_few_models(tmp_path, monkeypatch):
+    """With an earlier study beside it, so that the plug-in's graphs are needed too."""
+    (stamp := tmp_path / "earlier" / "trials" / "01" / "seed_0" / "trial.json").parent.mkdir(
+        parents=True
+    )
+    stamp.write_text("{}")
+    built, new = [], keras.Model.__init__
+    monkeypatch.setattr(keras.Model, "__init__", lambda *a, **k: built.append(new(*a, **k)))
+    text = {"data.dataset": file(tmp_path, "".join(map(chr, range(48, 48 + 65))) * 500, "text.txt")}
+    star = ROOT / "examples" / "star_block.py"
+    plan = api.challenge(star, text, dry_run=True, workdir=tmp_path / "new")
+    assert plan["arms"][-1]["computation"] and 12 <= len(built) <= 20
+
+
 def test_a_block_that_splits_its_hidden_units_gets_an_even_number_of_them(tmp_path):
     path = file(tmp_path, BLOCK.format(build="", call="h = ops.multiply(*ops.split(h, 2, -1))"))
     plan = api.challenge(path, SMALL, model="residual", sizes="20k", dry_run=True)
@@ -245,15 +255,15 @@ def test_scale_lengthens_training_with_the_size_and_warns_of_repeated_data(tmp_p
 
 
 @pytest.mark.slow
-def test_a_challenge_resumes_and_the_next_one_reuses_its_rivals(tmp_path, ran, monkeypatch):
+def test_a_challenge_resumes_and_the_next_one_reuses_its_rivals(tmp_path, trials, monkeypatch):
     options = {"model": "residual", "sizes": "3k,9k", "seeds": 2}
     star, first = ROOT / "examples" / "star_block.py", tmp_path / "first"
     with monkeypatch.context() as patch, pytest.raises(InterruptError) as stop:
-        patch.setattr(InThisProcess, "mishaps", {"08_star_9k/seed_1": KeyboardInterrupt()})
+        patch.setattr(trials, "mishaps", {"08_star_9k/seed_1": KeyboardInterrupt()})
         api.challenge(star, SMALL, **options, workdir=first)
     words = shlex.split(str(stop.value).partition("Continue with:")[2])
     assert cli.main(words[words.index("challenge") :]) == 0
-    assert len(ran) == 4 * 3 * 2 + 1
+    assert len(trials.started) == 4 * 3 * 2 + 1
     found = api.challenge(star, SMALL, **options, workdir=first, resume=True)
     for other in ({"block": "geglu"}, {"block": star, "settings": {"model.block_args.scale": 2}}):
         with pytest.raises(InputError, match="continues challenge star as it began"):
@@ -273,7 +283,8 @@ def test_a_challenge_resumes_and_the_next_one_reuses_its_rivals(tmp_path, ran, m
     second = api.challenge(
         file(tmp_path, SOUND + ACTIVATION), chosen, **options, workdir=tmp_path / "b"
     )
-    assert second["challenger"] == "cube" and second["trials"] == {"run": 6, "reused": 18}
+    assert [each["name"] for each in second["challengers"]] == ["cube"]
+    assert second["trials"] == {"run": 6, "reused": 18}
     # Reused rivals are timed again, beside the block.
     assert [arm.get("step_seconds", 0) > 0 for arm in second["arms"]] == [True] * 8 + [False] * 4
     assert "timed in turns" in (tmp_path / "b" / "report.html").read_text()

@@ -1,5 +1,6 @@
 """A challenge of a block that is not made of Dense layers: its checks, and its rivals' sizes."""
 
+import functools
 import json
 import re
 from types import SimpleNamespace
@@ -10,17 +11,17 @@ from keras import ops
 
 from ffn_lab import api, layers
 from ffn_lab.errors import InputError
-from ffn_lab.models import cost
+from ffn_lab.models import builder, cost
+from ffn_lab.plugins import checks, mup_check, specimen
 from ffn_lab.report import ladder_text
+from ffn_lab.runs import speeds
 from ffn_lab.store.study import Rung
-from ffn_lab.studies.define import fairness
-from ffn_lab.studies.define.challenge import Challenge
-from ffn_lab.studies.define.sizes import matching
-from ffn_lab.studies.run import commands
+from ffn_lab.studies import matching
+from ffn_lab.studies.challenge import Challenge
+from ffn_lab.studies.plan import fairness
 from ffn_lab.system.plugins import Part
-from ffn_lab.tools import block_checks, checks, mup_check, speeds
-from tests.models.plugged import TEXT, Block, config
-from tests.support import InThisProcess, verses
+from tests.models.plugged import TEXT, Block, ThreeLayers, config
+from tests.support import in_this_process, verses
 
 MUP = {"parametrization": "mup", "base_width": 16}
 
@@ -40,7 +41,17 @@ def block_with(change):
 
 
 def check_before_training(chosen):
-    checks.check_plugins(chosen, SimpleNamespace(spec=TEXT))
+    checks.run(chosen, TEXT)
+
+
+def challenged(chosen):
+    return checks.run(chosen, TEXT, in_a_challenge=True).checks
+
+
+def under_mup(chosen):
+    return mup_check.fault(
+        *specimen.of(builder.build_core(chosen.model, TEXT, seed=0), chosen, TEXT)
+    )
 
 
 def _next_token(y, tokens, _):
@@ -48,53 +59,52 @@ def _next_token(y, tokens, _):
 
 
 @pytest.mark.parametrize(
-    ("change", "in_a_run", "in_a_challenge"),
+    ("change", "cause"),
     [
         (
             lambda y, _, training: y if training else ops.roll(y, -1, 1),
-            "ones after it, .* when it is scored",
             "causality: .* when the block is scored",
         ),
-        (_next_token, "ones after it", "causality"),
-        (lambda y, *_: y - ops.mean(y, 0), "examples of a batch", "independent examples"),
-        (lambda y, *_: ops.cumsum(y, 0), "examples of a batch", "independent examples"),
+        (_next_token, "causality"),
+        (lambda y, *_: y - ops.mean(y, 0), "independent examples"),
+        (lambda y, *_: ops.cumsum(y, 0), "independent examples"),
         (
             lambda y, tokens, _: y * ops.take(ops.ones((5, 1)), tokens, 0),
-            "has 11 different tokens",
             "has 11 different tokens",
         ),
     ],
     ids=["future when scored", "next id", "batch's mean", "earlier rows", "short table"],
 )
-def test_a_block_that_sees_too_much_is_refused(change, in_a_run, in_a_challenge):
+def test_a_block_that_sees_too_much_is_refused(change, cause):
     chosen = block_with(change)
-    with pytest.raises(InputError, match=in_a_run):
+    with pytest.raises(InputError, match=cause):
         check_before_training(chosen)
-    with pytest.raises(InputError, match=in_a_challenge):
-        block_checks.run(chosen.model, TEXT)
+    with pytest.raises(InputError, match=cause):
+        challenged(chosen)
 
 
 def test_a_batch_may_mix_in_training_unless_it_has_to_be_split():
     chosen = block_with(lambda y, _, training: y - ops.mean(y, 0) if training else y)
     check_before_training(chosen)
-    with pytest.raises(InputError, match="splitting it would change the result"):
-        checks.check_can_split(chosen, TEXT)
+    assert checks.mixes_examples(chosen, TEXT) and not checks.mixes_examples(
+        config("as_dense"), TEXT
+    )
 
 
 @pytest.mark.parametrize("block", ["as_fused", "short_conv", "diagonal", "memory"])
 def test_each_kind_of_block_keeps_its_size_under_mup(block):
     chosen = config(block, **MUP)
-    assert mup_check.fault(chosen.model, TEXT, chosen.train) is None
+    assert under_mup(chosen) is None
 
 
 def test_a_block_that_reads_tokens_passes_every_check():
-    assert block_checks.run(config("by_token", **MUP).model, TEXT)[-1] == "µP"
+    assert challenged(config("by_token", **MUP))[-1] == "µP"
 
 
 @pytest.mark.parametrize(("power", "word"), [(0.5, "grows"), (-0.5, "shrinks")])
 def test_a_scale_that_follows_the_width_fails_the_check_of_mup(power, word):
     chosen = block_with(lambda y, *_: y * y.shape[-1] ** power)
-    fault = mup_check.fault(chosen.model, TEXT, chosen.train)
+    fault = under_mup(chosen)
     assert fault.startswith(f"its output {word}") and fault.endswith("from width 16 to 128")
 
 
@@ -111,7 +121,7 @@ def test_updates_that_follow_the_width_are_refused_before_a_challenge():
             return [(self.w, "vector")]
 
     with pytest.raises(InputError, match=r"check of µP: the change .* grows"):
-        block_checks.run(config("misdeclared", **MUP).model, TEXT)
+        challenged(config("misdeclared", **MUP))
 
 
 def test_a_weight_whose_use_tells_nothing_trains_by_its_shape_and_is_refused_in_a_challenge():
@@ -126,18 +136,35 @@ def test_a_weight_whose_use_tells_nothing_trains_by_its_shape_and_is_refused_in_
     model = config("tropical").model
     (info,) = (w for w in cost.measure(model, TEXT).weights if "feedforward" in w.path)
     assert (info.role.name, info.is_known) == ("HIDDEN", False)
-    with pytest.raises(InputError, match=r"shape \(48, 48\) is for. Declare it in .*weight_roles"):
-        block_checks.run(model, TEXT)
+    with pytest.raises(InputError, match=r"shape \(64, 64\) is for. Declare it in .*weight_roles"):
+        challenged(config("tropical"))
+
+
+@layers.register_block("with_biases")
+class WithBiases(ThreeLayers):
+    def linear(self, units):
+        return keras.layers.Dense(units, use_bias=True)
+
+
+def test_a_norm_that_challenges_is_checked_itself():
+    @layers.register_norm("logarithm")
+    class Logarithm(keras.layers.Layer):
+        def call(self, x):
+            return ops.log(x)
+
+    with pytest.raises(InputError, match="norm logarithm fails the check of finite gradients"):
+        challenged(config("swiglu", norm="logarithm"))
 
 
 def settled(block, settings=(), **options):
     request = Challenge(block=block, settings=dict(settings), **options)
-    study = request.knowing([Part("block", block, "")]).new_study()
-    return fairness.settled(study, SimpleNamespace(dataset=lambda _: [SimpleNamespace(spec=TEXT)]))
+    spec = request.spec([Part("block", block, "")])
+    session = SimpleNamespace(dataset=lambda _: [SimpleNamespace(spec=TEXT)], cost=cost.measure)
+    return fairness.settled(spec, spec.models(), session).models()
 
 
 def test_the_plan_names_a_block_that_cannot_start_at_zero(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    in_this_process(monkeypatch)
     block_with(lambda y, *_: ops.relu(y))
     arms = {name: {"model.block": name} for name in ("ffn", "as_dense", "changed")}
     (path := tmp_path / "starts.yaml").write_text(json.dumps({"model": "modern", "arms": arms}))
@@ -152,27 +179,28 @@ def test_the_plan_names_a_block_that_cannot_start_at_zero(tmp_path, monkeypatch,
     [("memory", "9k", "active"), ("memory", "params:9k", "params"), ("as_bare", "9k", "params")],
 )
 def test_a_block_with_tables_is_matched_by_its_active_size_unless_the_user_says(block, sizes, kind):
-    assert {arm.rung.kind for arm in settled(block, sizes=sizes).arms} == {kind}
+    assert {arm.rung.kind for arm in settled(block, sizes=sizes)} == {kind}
 
 
 @pytest.mark.parametrize(
     ("block", "settings", "has_biases"),
     [
         ("as_dense", {}, False),
-        ("as_dense", {"model.keep_plugin_biases": True}, True),
+        ("with_biases", {}, True),
         ("as_bare", {"model.bias": True}, False),
     ],
 )
 def test_a_challenger_and_its_rivals_agree_on_biases(block, settings, has_biases):
-    for arm in settled(block, settings, quick=True).arms:
+    for arm in settled(block, settings, quick=True):
         paths = [weight.path for weight in cost.measure(arm.config.model, TEXT).weights]
         assert any("feedforward" in path and "bias" in path for path in paths) == has_biases
 
 
 @pytest.mark.parametrize("kind", ["active", "params"])
 def test_rivals_are_fitted_to_a_block_whose_size_is_its_own(kind):
-    arms = {name: (config(name).model, TEXT) for name in ("ffn", "swiglu")}
-    arms["memory"] = config("memory", **{"block_args.slots": 4096}).model, TEXT
+    measure = functools.partial(cost.measure, spec=TEXT)
+    arms = {name: (config(name).model, measure) for name in ("ffn", "swiglu")}
+    arms["memory"] = config("memory", **{"block_args.slots": 4096}).model, measure
     models, amount = matching.match_near(arms, kind, 8000, dict.fromkeys([*arms][1:], "ffn"))
     sizes = [getattr(cost.measure(model, TEXT), kind) for model in models.values()]
     assert sizes == pytest.approx([amount] * 3, rel=0.02)

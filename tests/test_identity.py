@@ -8,6 +8,7 @@ import functools
 import json
 import shutil
 import uuid
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -17,15 +18,18 @@ import tensorflow as tf
 
 from ffn_lab import layers
 from ffn_lab.config import Config, RuntimeConfig, precedence, settings
+from ffn_lab.data import repeats
+from ffn_lab.data.rows import InMemory
 from ffn_lab.errors import InputError
-from ffn_lab.models import builder, params, traced_graph
+from ffn_lab.models import builder, params
+from ffn_lab.plugins import traced_graph
+from ffn_lab.runs import resolve, session, train
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.spec import DataSpec
 from ffn_lab.store.study import Trial
-from ffn_lab.studies.define import digests, unchanged
+from ffn_lab.studies.plan import unchanged
 from ffn_lab.studies.run.reuse import identity
 from ffn_lab.system import source
-from ffn_lab.tools import resolve, session, train
 from ffn_lab.training import batches, cluster, trainer
 from tests import made_up
 from tests.support import (
@@ -92,8 +96,7 @@ ACTING = [
     (LLAMA | {"model.depth": 2}, {"model.embedding_shortcut": True, "model.value_residual": True}),
     (LLAMA, {"train.embedding_rate": 5, "train.head_rate": 5}),
     (LINEAR, {"model.init_from": "run"}),
-    (PLUGGED | {"model.bias": False}, {"model.keep_plugin_biases": True}),
-    (PLUGGED | {"model.parametrization": "mup"}, {"model.guess_roles": True}),
+    (PLUGGED | {"model.bias": False}, {"model.earlier_rules": ["keep_plugin_biases"]}),
     (LINEAR, {"train.optimizer": "sgd", "train.learning_rate": 0.1, "train.weight_decay": 9}),
     (LINEAR, {"train.adam_beta1": 0.1, "train.adam_beta2": 0.1, "train.adam_epsilon": 0.1}),
     (LINEAR, {"train.clip_norm": 1e-7, "train.warmup": 1, "train.label_smoothing": 0.5}),
@@ -195,8 +198,11 @@ class Seen:
         self.session = session_on(config.runtime.replicas or 1)
         self.data, name = self.session.dataset(config)
         self.config = resolve.with_data(config, self.data, name, "float32")
-        arm = made_up.plan({"a": {}}).arms[0].model_copy(update={"config": self.config})
-        self.identity = identity_of(unchanged.recorded(arm, self.session, ()))
+        plan = made_up.plan({"a": {}})
+        plan = plan.model_copy(
+            update={"arms": [plan.arms[0].model_copy(update={"config": self.config})]}
+        )
+        self.identity = identity_of(unchanged.recorded(plan, self.session, ()).arms[0])
 
     @functools.cached_property
     def fed(self):
@@ -234,7 +240,7 @@ def _seen(text):
 
 
 def test_every_setting_is_tried():
-    every = {*settings.as_settings(Config()), "model.block_args"}
+    every = {*settings.as_settings(Config()), "model.block_args", settings.EARLIER_RULES}
     assert {*OTHER, *NOT_SHOWN_HERE, *NEVER_ACTING} == every
 
 
@@ -294,25 +300,54 @@ def test_settings_that_leave_a_models_identity_alone_leave_its_graph_and_weights
     assert computed(changed.config.model) == computed(arm.config.model)
 
 
-def test_any_edit_to_the_package_counts_but_for_comments_and_output(tmp_path, monkeypatch):
-    def after(name, old, new):
-        path = source.PACKAGE / name
-        text = path.read_text()
-        assert old in text
-        path.write_text(text.replace(old, new))
-        digest = digests.code.__wrapped__()
-        path.write_text(text)
-        return digest
-
-    before, skipped = digests.code(), shutil.ignore_patterns("__pycache__")
+@pytest.fixture
+def edited(tmp_path, monkeypatch):
+    """Whether a line at the end of one of the package's files changes every trial's identity."""
+    before, skipped = source.of_training(), shutil.ignore_patterns("__pycache__")
     monkeypatch.setattr(
         source, "PACKAGE", shutil.copytree(source.PACKAGE, tmp_path / "lab", ignore=skipped)
     )
-    assert after("config/model.py", "/ self.base_width", "* self.base_width") != before
-    assert after("layers/residual.py", "x + contribution", "x - contribution") != before
-    assert after("layers/residual.py", "x + contribution", "(x +  # New.\n contribution)") == before
-    assert after("config/model.py", "It is 1 under", "It is one under") == before
-    assert after("report/study_text.py", "no verdict", "none") == before
+
+    def changes(name, line='HELP = "In other words."'):
+        text = (source.PACKAGE / name).read_text() if (source.PACKAGE / name).exists() else ""
+        (source.PACKAGE / name).write_text(f"{text}\n{line}\n")
+        digest = source.of_training.__wrapped__()
+        (source.PACKAGE / name).write_text(text)
+        return digest != before
+
+    return changes
+
+
+def test_help_texts_reports_readers_and_comments_change_no_identity(edited):
+    for name in ("api/options.py", "api/studies.py", "cli/flags.py", "report/study_text.py"):
+        assert not edited(name)
+    for name in ("tables/delimited.py", "text/readers.py", "images/idx.py", "arrays.py"):
+        assert not edited(f"data/{name}")
+    assert not edited("layers/residual.py", '# A comment.\n"""And a docstring."""')
+
+
+def test_any_other_code_and_the_libraries_do(edited, monkeypatch):
+    for name in (
+        "layers/residual.py",
+        "config/model.py",
+        "data/images/augment.py",
+        "data/text/windows.py",
+    ):
+        assert edited(name)
     versions = source.library_versions()
-    monkeypatch.setattr(source, "library_versions", lambda: versions | {"keras": "9.0"})
-    assert digests.code.__wrapped__() != before
+    with monkeypatch.context() as patch:
+        patch.setattr(source, "library_versions", lambda: versions | {"keras": "9.0"})
+        assert edited("api/options.py")
+    assert edited("a_new_file.py")
+
+
+@pytest.mark.parametrize("given", [LINEAR, TABLE, LLAMA], ids=["images", "table", "text"])
+def test_a_reader_that_gives_anything_else_changes_the_datas_hash(place, given):
+    data = seen_of(given).data
+    inputs = everything(data.test).copy()
+    inputs.flat[-1] += 1
+    test = replace(data.test, rows=InMemory(inputs), index=np.arange(len(inputs)))
+    test = replace(test, hashes=repeats.hashes(inputs)) if given is LINEAR else test
+    changes = [{"test": test}, {"spec": data.spec.model_copy(update={"std": (9.0,)})}, {"epoch": 1}]
+    digests = {replace(data, **change).digest for change in [{}, *changes]}
+    assert data.digest in digests and len(digests) == 4

@@ -22,12 +22,11 @@ from ffn_lab.probes import analysis, weights
 from ffn_lab.probes.taps import Anatomy
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.studies.run import commands
 from tests.support import (
-    InThisProcess,
     assert_keeps_keys,
     everything,
     feed,
+    in_this_process,
     last_weights,
     metrics,
     ready,
@@ -125,10 +124,10 @@ class Peeking(keras.layers.Layer):
         ({"model.name": "mixer"}, "see the ones after it"),
         ({"model.name": "residual"}, "see the ones after it"),
         ({"model.token_mixing": "pool"}, "see the ones after it"),
-        ({"model.block": "peeking"}, "see the ones after it"),
-        ({"model.norm": "peeking"}, "norm peeking lets a token see"),
-        ({"model.token_mixing": "peeking"}, "token mixer peeking lets a token see"),
-        ({"model.block": "ffn,peeking", "model.depth": 2}, "see the ones after it"),
+        ({"model.block": "peeking"}, "block peeking fails the check of causality"),
+        ({"model.norm": "peeking"}, "norm peeking fails the check of causality"),
+        ({"model.token_mixing": "peeking"}, "token mixer peeking fails the check"),
+        ({"model.block": "ffn,peeking", "model.depth": 2}, "depends on later tokens"),
         ({"model.kv_heads": 3}, "must divide"),
         ({"data.tokens": "bpe:100"}, "from 257"),
         ({"data.encoding": "klingon"}, "text encoding"),
@@ -320,7 +319,7 @@ def test_a_run_keeps_its_tokenizer_for_resuming_predicting_and_fine_tuning(llama
 @pytest.mark.slow
 def test_arms_with_different_tokens_are_compared_in_bits_per_byte(tmp_path, monkeypatch):
     """No model can beat 3 bits a byte on 8 symbols at random, and a trained one comes close."""
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    in_this_process(monkeypatch)
     text = "".join(np.random.default_rng(0).choice(list("abcdefgh"), 200_000))
     (tmp_path / "noise.txt").write_text(text)
     (tmp_path / "tokens.yaml").write_text("grid: {data.tokens: [characters, 'bpe:300']}")

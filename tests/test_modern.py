@@ -12,11 +12,11 @@ from ffn_lab.models import builder
 from ffn_lab.models.decoding import Decoder
 from ffn_lab.probes import analysis
 from ffn_lab.probes.taps import Anatomy
+from ffn_lab.runs import groups, train
+from ffn_lab.runs.session import Session
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.studies.define import definition
-from ffn_lab.tools import groups, train
-from ffn_lab.tools.session import Session
+from ffn_lab.studies import study_file
 from ffn_lab.training import cluster
 from tests.support import ROOT, ready, summary_of, take_steps, verses
 
@@ -163,7 +163,7 @@ def test_a_step_moves_the_embedding_and_the_head_by_their_factors(tmp_path):
 def test_a_study_keeps_its_training_so_that_each_part_can_be_ablated(tmp_path):
     arms = "arms: {whole: {}, slow: {train.embedding_rate: 1}, plain: {model.name: llama}}"
     (path := tmp_path / "parts.yaml").write_text(f"model: modern\n{arms}")
-    whole, slow, plain = (arm.config.train for arm in definition.read(path, {}, {}).arms)
+    whole, slow, plain = (arm.config.train for arm in study_file.read(path, {}).models())
     assert whole.embedding_rate > slow.embedding_rate == plain.embedding_rate == 1
     assert (whole.schedule, slow.schedule, plain.schedule) == ("wsd", "wsd", "linear")
 

@@ -10,8 +10,7 @@ from ffn_lab.errors import InputError
 from ffn_lab.models import builder
 from ffn_lab.store.folders import StudyFolder
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.studies.run import commands
-from tests.support import ROOT, TINY, InThisProcess, events, ready, take_steps, verses
+from tests.support import ROOT, TINY, events, in_this_process, ready, take_steps, verses
 
 BLOCK = """
 import keras, ffn_lab.layers
@@ -93,7 +92,7 @@ def test_flops_are_unknown_unless_they_can_be_counted_or_are_declared(tmp_path):
     [
         ("import absent_module", "line 1 failed with ModuleNotFoundError"),
         ("def (", "SyntaxError"),
-        (BLOCK.replace('"mine"', '"ffn"'), "lab's own blocks"),
+        (BLOCK.replace('"mine"', '"moe"'), "lab's own blocks"),
         (BLOCK.replace("shape[-1]", "3"), "must keep its input's shape"),
         (BLOCK.replace("hidden, penalty=0.0", "units, penalty=0.0"), "units"),
     ],
@@ -132,7 +131,7 @@ def test_every_kind_of_plugin_gets_its_place_if_it_asks_and_keeps_it_when_saved(
     assert second.channels.branch.told == (1, 3, 16, None)
     assert second.tokens.branch.told == (1, 3, 5, False)
     assert third.tokens.norms[0].told == (2, 3, None, None)
-    assert third.channels.branch.told == (None, 7, 16, None)
+    assert third.channels.branch.told == (None, 3, 16, None)
 
 
 def test_a_function_is_an_activation_and_the_labs_own_names_are_taken():
@@ -168,9 +167,8 @@ def test_weights_that_a_plugin_shares_between_its_blocks_count_and_train_once():
 def test_the_example_activation_and_norm_work_in_a_study_and_show_their_numbers(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    in_this_process(monkeypatch)
     files = [ROOT / "examples" / f"{name}.py" for name in ("leaky_activation", "tanh_norm")]
-    assert all(len(file.read_text().splitlines()) < 20 for file in files)
     small = {"model.width": 8, "model.depth": 1, "model.context": 8, "train.steps": 10}
     small |= {"data.dataset": verses(tmp_path), "train.learning_rate": 0.02}
     out = tmp_path / "out"

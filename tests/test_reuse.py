@@ -13,11 +13,14 @@ from ffn_lab import api, cli
 from ffn_lab.config import precedence
 from ffn_lab.errors import InputError, InterruptError, RunError
 from ffn_lab.pretrained import architectures
-from ffn_lab.studies.define import digests
+from ffn_lab.report.document import Report
+from ffn_lab.studies.plan import unchanged
 from ffn_lab.studies.run import commands
+from ffn_lab.studies.run.executors.local import LocalExecutor
+from ffn_lab.system import source
 from tests.pretrained.test_hub import TINY as ON_THE_HUB
 from tests.pretrained.test_hub import site, version  # noqa: F401
-from tests.support import InThisProcess, idx_folder, image_folder, load, snapshot, write_table
+from tests.support import idx_folder, image_folder, in_this_process, load, snapshot, write_table
 
 COPY = """
 import keras, ffn_lab.layers, its_helper
@@ -48,12 +51,15 @@ FASTER = "  faster: {train.learning_rate: 0.01}\n"
 
 
 @pytest.fixture(autouse=True)
-def ran(monkeypatch):
-    """The names of the trials that run. Reports are not drawn."""
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
-    monkeypatch.setattr(commands.study_report, "write", lambda *_: None)
-    monkeypatch.setattr(InThisProcess, "started", [])
-    return InThisProcess.started
+def trials(monkeypatch):
+    """Reports are not drawn."""
+    monkeypatch.setattr(commands.study_report, "of", lambda _: Report("", "", []))
+    return in_this_process(monkeypatch)
+
+
+@pytest.fixture
+def ran(trials):
+    return trials.started
 
 
 @pytest.fixture
@@ -74,7 +80,7 @@ def test_a_second_study_runs_only_what_is_new(tmp_path, ran, capsys, monkeypatch
     (tmp_path / "again.py").write_text(COPY)
     arms = "  again: {model.block: again, model.activation: relu}\n"
     second = study(tmp_path, "second", arms, plugins=[tmp_path / "again.py"], budget="params")
-    assert ran == ["02_again/seed_0", "02_again/seed_1"]
+    assert sorted(ran) == ["02_again/seed_0", "02_again/seed_1"]
     assert (second["trials"], second["reused_from"]) == ({"run": 2, "reused": 2}, ["first"])
     assert second["arms"][0]["values"] == first["arms"][0]["values"]
     assert second["differences"][0]["verdict"] == "equivalent"
@@ -105,16 +111,16 @@ def test_other_settings_another_build_or_a_refusal_reuse_nothing(tmp_path, ran, 
     assert study(tmp_path, "none", FASTER, seeds=1, reuse="none")["trials"]["reused"] == 0
     decayed = DIGITS | {"train.weight_decay": 0.2}
     assert study(tmp_path, "decay", FASTER, decayed, seeds=1)["trials"]["reused"] == 0
-    monkeypatch.setattr(digests, "code", lambda: "upgraded")
+    monkeypatch.setattr(source, "of_training", lambda: "upgraded")
     assert study(tmp_path, "later", FASTER, seeds=1)["trials"]["reused"] == 0
 
 
 def test_after_a_change_of_code_no_trial_is_half_of_each_or_mixed_with_new_ones(
     tmp_path, ran, monkeypatch, capsys
 ):
-    folder, start = tmp_path / "s", InThisProcess.start
+    folder, start = tmp_path / "s", LocalExecutor.start
     first = study(tmp_path, "s", FASTER, DIGITS | {"train.checkpoint_every": 10}, seeds=1)
-    monkeypatch.setattr(digests, "code", lambda: "edited")
+    monkeypatch.setattr(source, "of_training", lambda: "edited")
     assert api.ablate(workdir=folder, resume=True) == first and len(ran) == 2
     stopped = folder / "trials" / "02_faster" / "seed_0"
     for name in ("summary.json", "model.keras", "checkpoints/step_000000020.npz"):
@@ -125,16 +131,16 @@ def test_after_a_change_of_code_no_trial_is_half_of_each_or_mixed_with_new_ones(
 
     def until_the_next_edit(self, waiting):
         if len(ran) == 3:
-            monkeypatch.setattr(digests, "code", lambda: "edited again")
+            monkeypatch.setattr(source, "of_training", lambda: "edited again")
         return start(self, waiting)
 
-    monkeypatch.setattr(InThisProcess, "start", until_the_next_edit)
-    with pytest.raises(InputError, match="changed while the study was running"):
-        api.ablate(workdir=folder, resume=True)
-    monkeypatch.setattr(digests, "code", lambda: "edited")
-    monkeypatch.setattr(InThisProcess, "start", start)
+    monkeypatch.setattr(LocalExecutor, "start", until_the_next_edit)
+    assert api.ablate(workdir=folder, resume=True)["status"] == "incomplete"
+    assert "changed while the study was running" in capsys.readouterr().err
+    monkeypatch.setattr(source, "of_training", lambda: "edited")
+    monkeypatch.setattr(LocalExecutor, "start", start)
     assert api.ablate(workdir=folder, resume=True)["builds"] == 1
-    assert ran[2:] == ["01_base/seed_0", "02_faster/seed_0", "02_faster/seed_0"]
+    assert sorted(set(ran[2:])) == ["01_base/seed_0", "02_faster/seed_0"] and len(ran) == 5
     assert "Resuming at step" not in capsys.readouterr().out
     assert sorted(snapshot(folder / "earlier_1" / "trials").values()) == sorted(before.values())
     assert api.report(folder / "earlier_1")["arms"][0]["values"] == first["arms"][0]["values"]
@@ -146,7 +152,7 @@ def test_an_added_arm_runs_alone_and_any_other_edit_is_refused_by_name(tmp_path,
     folder, slower = tmp_path / "s", "  slower: {train.learning_rate: 0.001}\n"
     ran.clear()
     results = study(tmp_path, "s", slower + FASTER, None, resume=True)
-    assert ran == ["03_slower/seed_0", "03_slower/seed_1"]
+    assert sorted(ran) == ["03_slower/seed_0", "03_slower/seed_1"]
     assert [(d["arm"], d["baseline"]) for d in results["differences"]] == [
         ("slower", "base"),
         ("faster", "base"),
@@ -180,7 +186,6 @@ def test_changed_data_is_refused_and_data_that_moved_can_be_pointed_to(tmp_path,
     moved = shutil.copytree(data, tmp_path / "moved")
     labels = data / "t10k-labels-idx1-ubyte"  # Only the test split changes.
     labels.write_bytes(labels.read_bytes()[:-2] + b"\0\1")
-    InThisProcess.forget_data()
     before = snapshot(tmp_path / "s")
     with pytest.raises(InputError, match="data is not the data that the study began with"):
         api.ablate(workdir=tmp_path / "s", resume=True, seeds=2)
@@ -200,23 +205,26 @@ def test_a_target_in_another_unit_is_other_data(tmp_path):
     assert digest(1) == digest(1) != digest(2)
 
 
-def test_a_plug_in_that_is_edited_during_a_study_is_not_pooled(tmp_path, monkeypatch, helper):
-    plugin, start = tmp_path / "late.py", InThisProcess.start
+def test_a_plug_in_that_is_edited_during_a_study_is_not_pooled(
+    tmp_path, monkeypatch, helper, capsys
+):
+    plugin, start = tmp_path / "late.py", LocalExecutor.start
     plugin.write_text(COPY)
 
     def after_an_edit(self, waiting):
         helper.scale = 2.0
         return start(self, waiting)
 
-    monkeypatch.setattr(InThisProcess, "start", after_an_edit)
-    with pytest.raises(InputError, match="the arm late, the block again no longer computes"):
-        study(tmp_path, "s", "  late: {model.block: again}\n", seeds=1, plugins=[plugin])
+    monkeypatch.setattr(LocalExecutor, "start", after_an_edit)
+    results = study(tmp_path, "s", "  late: {model.block: again}\n", seeds=1, plugins=[plugin])
+    assert results["status"] == "incomplete" and results["arms"][1]["mean"] is None
+    assert "the arm late, the block again no longer computes" in capsys.readouterr().err
 
 
 def test_other_weights_behind_a_name_or_in_a_folder_are_another_start(tmp_path, site):  # noqa: F811
     def start(name):
         given = architectures.with_origin({"model.init_from": name, "data.dataset": "a.txt"})
-        return digests.origin(precedence.resolve(given))
+        return unchanged.origin(precedence.resolve(given))
 
     site.commit(folder := version(tmp_path, 1))
     before = start(ON_THE_HUB), start(str(folder))
@@ -234,18 +242,18 @@ def test_one_other_image_of_a_streamed_folder_is_other_data(tmp_path):
 
 @pytest.mark.slow
 def test_a_trial_that_cannot_run_exits_1_and_the_printed_command_finishes_the_study(
-    tmp_path, monkeypatch, capsys
+    tmp_path, trials, capsys
 ):
     folder = tmp_path / "my study"
-    monkeypatch.setattr(InThisProcess, "mishaps", {"02_faster/seed_1": KeyboardInterrupt()})
+    trials.mishaps["02_faster/seed_1"] = KeyboardInterrupt()
     with pytest.raises(InterruptError) as stop:
         study(tmp_path, folder.name, FASTER, reuse="none")
     printed = shlex.split(str(stop.value).partition("Continue with: ")[2])
     assert printed[1:3] == ["-m", "ffn_lab.cli"] and "--reuse=none" in printed
-    InThisProcess.mishaps["02_faster/seed_1"] = RunError("It crashed.")
+    trials.mishaps["02_faster/seed_1"] = RunError("It crashed.")
     assert cli.main(printed[3:]) == 1 and "Some trials could not run" in capsys.readouterr().err
     assert api.ablate(workdir=folder, resume=True)["status"] == "incomplete"
-    InThisProcess.mishaps.clear()
+    trials.mishaps.clear()
     assert cli.main(printed[3:]) == 0
 
 

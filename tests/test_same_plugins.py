@@ -9,14 +9,15 @@ import pytest
 from ffn_lab import api
 from ffn_lab.config import precedence
 from ffn_lab.errors import InputError
-from ffn_lab.models import builder, sampled_outputs, whole
+from ffn_lab.models import builder, whole
+from ffn_lab.plugins import fingerprints, loading
+from ffn_lab.runs import session, train
 from ffn_lab.store.files import WriteError
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.run import Scores
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.studies.define import digests
 from ffn_lab.system import plugins
-from ffn_lab.tools import edit, groups, session, train
+from ffn_lab.use import edit
 from tests.support import TINY, everything, ready, summary_of
 
 BLOCK = """
@@ -77,10 +78,12 @@ def plugin(folder, text=BLOCK):
 
 
 def looked_at(folder, text, spec=SPEC, **changes):
-    plugins.load(files := plugin(folder, text))
+    loading.load(files := plugin(folder, text))
     config = precedence.resolve(WATCHED | changes)
     core = builder.build(config.model, spec, 0).core
-    return digests.computation(config, spec, files), sampled_outputs.steady(core, config.model)
+    random = np.random.default_rng(0)  # As if it had been trained.
+    core.set_weights([random.normal(0, 1, weight.shape) for weight in core.get_weights()])
+    return fingerprints.computation(config, spec, files), fingerprints.outputs(core, spec)
 
 
 @pytest.fixture(scope="module")
@@ -91,10 +94,10 @@ def original(tmp_path_factory):
 @pytest.mark.parametrize(("old", "new", "stage"), EDITS, ids=range(len(EDITS)))
 def test_an_edit_shows_wherever_it_matters_and_nowhere_else(original, tmp_path, old, new, stage):
     assert BLOCK.count(old) == 1
-    computation, (outputs,) = looked_at(tmp_path, BLOCK.replace(old, new))
+    computation, outputs = looked_at(tmp_path, BLOCK.replace(old, new))
     is_same = [
-        sampled_outputs.agree(original[1][0], outputs, training=False),
-        sampled_outputs.agree(original[1][0], outputs, training=True),
+        fingerprints.agree(original[1], outputs),
+        computation.graph == original[0].graph,
         computation == original[0],
     ]
     assert is_same == [place < STAGES.index(stage) for place in range(3)]
@@ -104,10 +107,9 @@ def test_other_rounding_locks_nobody_out(original, tmp_path):
     """As another Keras might compute it."""
     text = BLOCK.replace("self.down(hidden)", "self.down(hidden * 3.3) / 3.3")
     text = text.replace('kernel_initializer="zeros"', "use_bias=False")
-    (rounded,) = looked_at(tmp_path, text)[1]
-    (plain,) = looked_at(tmp_path, text.replace("3.3", "1.0"))[1]
-    assert plain.scoring != rounded.scoring
-    assert sampled_outputs.agree(plain, rounded, training=True)
+    rounded = looked_at(tmp_path, text)[1]
+    plain = looked_at(tmp_path, text.replace("3.3", "1.0"))[1]
+    assert plain != rounded and fingerprints.agree(plain, rounded)
 
 
 def test_a_loop_a_function_and_a_file_that_registers_nothing_are_seen(tmp_path):
@@ -123,7 +125,7 @@ def looped(x):
         for text in (function, function + "# New.", function.replace("2 * y", "3 * y"))
     )
     assert first == again and first[0] != other[0]
-    assert not sampled_outputs.agree(first[1][0], other[1][0], training=False)
+    assert not fingerprints.agree(first[1], other[1])
     first, again, other = (
         looked_at(tmp_path, text, **{"model.block": "ffn"})[0]
         for text in ("a = 1", "a = 1  # New.", "a = 2")
@@ -149,15 +151,15 @@ class Rare(keras.layers.Layer):
         (tmp_path / "first").write_text(first)
         found.append(looked_at(tmp_path, text, spec, **changes, **{"data.dataset": None}))
     assert found[0][0] != found[1][0]
-    assert not sampled_outputs.agree(found[0][1][0], found[1][1][0], training=False)
+    assert not fingerprints.agree(found[0][1], found[1][1])
 
 
 def test_first_weights_that_follow_no_seed_do_not_stop_a_study(tmp_path):
     unseeded = BLOCK.replace("Constant(1.0)", "Constant(numpy.random.default_rng().random())")
     planned, files = looked_at(tmp_path, unseeded)[0], [tmp_path / "watched.py"]
-    config = precedence.resolve(WATCHED).model_copy(update={"plugins": plugins.loaded(files)})
-    assert digests.computation(config, SPEC, files) != planned  # So none is reused.
-    assert digests.still_computes(planned, config, SPEC, files)
+    config = precedence.resolve(WATCHED).model_copy(update={"plugins": plugins.hashes(files)})
+    assert fingerprints.computation(config, SPEC, files) != planned  # So none is reused.
+    assert fingerprints.still_computes(planned, config, SPEC, files)
 
 
 @pytest.fixture(scope="module")
@@ -222,23 +224,23 @@ def test_a_run_that_stored_no_outputs_is_judged_by_its_scores(
     trained, tmp_path, monkeypatch, capsys
 ):
     run = shutil.copytree(trained / "run", tmp_path / "run")
-    (run / "plugin_outputs.json").unlink()
+    (run / "fingerprints.json").unlink()
     api.load_model(run, plugins=plugin(tmp_path, BLOCK + "# New."))
     files = plugin(tmp_path)
     with monkeypatch.context() as patch:
         patch.setenv("WATCHED", "0.5")
         with pytest.raises(InputError, match="no longer computes"):
             api.load_model(run, plugins=files)
+    assert "cannot tell" not in capsys.readouterr().err
     unfinished(run)
     resumed = api.train(workdir=run, resume=True, plugins=files)
     assert resumed["test"] == pytest.approx(summary_of(trained / "run")["test"])
-    assert "cannot tell" not in capsys.readouterr().err
-    assert (run / "plugin_outputs.json").exists()
+    assert (run / "fingerprints.json").exists()
 
 
 def test_with_neither_outputs_nor_scores_the_files_hash_decides(trained, tmp_path, capsys):
     run = shutil.copytree(trained / "run", tmp_path / "run")
-    (run / "plugin_outputs.json").unlink()
+    (run / "fingerprints.json").unlink()
     unfinished(run)
     api.load_model(run, plugins=plugin(tmp_path))
     assert "cannot tell if a module or a file" in capsys.readouterr().err
@@ -264,10 +266,9 @@ def test_nor_does_edit_on_a_full_disk(trained, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_each_seed_trains_with_the_constants_that_it_drew(tmp_path, monkeypatch, precision):
-    monkeypatch.setattr(session, "compile_trainer", session.compile_trainer.__wrapped__)
+def test_each_seed_trains_with_the_constants_that_it_drew(tmp_path, precision):
     text = BLOCK.replace(', kernel_initializer="zeros"', "").replace(" * self.table", "")
-    plugins.load(plugin(tmp_path, text))
+    loading.load(plugin(tmp_path, text))
     changes = WATCHED | {"train.precision": precision}
     first = ready(changes)[1]
     run = train.prepare(first.session, precedence.resolve(changes | {"seed": 1}))
@@ -275,4 +276,5 @@ def test_each_seed_trains_with_the_constants_that_it_drew(tmp_path, monkeypatch,
     logits = whole.model(core, run.config, run.data.spec)(everything(run.data.test))
     losses = keras.losses.sparse_categorical_crossentropy(run.data.test.labels, logits, True)
     assert trainer.evaluate(run.data.test).loss == pytest.approx(np.mean(losses), rel=2e-3)
-    assert groups.choose(run, 4, groups.Workload(4, 100)) == (1, "it draws constants from the seed")
+    with pytest.raises(session.GroupError, match="it draws constants from the seed"):
+        run.session.trainer(run.config, run.data, run.cost, [run.built()], 2)

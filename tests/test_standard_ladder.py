@@ -17,7 +17,7 @@ from ffn_lab.errors import InputError
 from ffn_lab.studies.run import commands
 from ffn_lab.training import estimate
 from tests.pretrained.hub_server import Hub, point_at
-from tests.support import InThisProcess, verses
+from tests.support import in_this_process, verses
 
 ONE_RIVAL = {"rivals": "gelu", "ladder": "standard"}
 
@@ -25,14 +25,13 @@ ONE_RIVAL = {"rivals": "gelu", "ladder": "standard"}
 @pytest.fixture(autouse=True)
 def site(tmp_path, monkeypatch):
     """Four shards of made-up words."""
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    in_this_process(monkeypatch)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.delenv("FFN_LAB_OFFLINE", raising=False)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     huggingface_hub.close_session()
-    InThisProcess.forget_data()
     random, folder = np.random.default_rng(0), tmp_path / "shards"
     words = ["".join(random.choice([*"abcdefghij"], 6)) for _ in range(300)]
     folder.mkdir()
@@ -45,7 +44,6 @@ def site(tmp_path, monkeypatch):
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
         yield hub
         hub.shutdown()
-    InThisProcess.forget_data()
 
 
 def fetched(site):

@@ -12,14 +12,16 @@ import yaml
 from ffn_lab import api
 from ffn_lab.data import sources
 from ffn_lab.errors import InputError
+from ffn_lab.report.document import Report
 from ffn_lab.store.folders import RunFolder, StudyFolder
+from ffn_lab.studies.request import Request
 from ffn_lab.studies.run import commands
 from ffn_lab.training import checkpoints
 from tests.support import (
     STORED,
-    InThisProcess,
     assert_keeps_keys,
     european_rows,
+    in_this_process,
     shops,
     stories,
     summary_of,
@@ -37,7 +39,7 @@ def stored(tmp_path):
 @pytest.fixture
 def reopened(stored, monkeypatch):
     """A finished study's results, as stored and after resuming it, which must keep its values."""
-    monkeypatch.setattr(commands.study_report, "write", lambda *_: None)
+    monkeypatch.setattr(commands.study_report, "of", lambda _: Report("", "", []))
 
     def resume(command, name):
         folder = stored(name)
@@ -107,7 +109,7 @@ def test_an_interrupted_run_of_format_1_ends_where_its_own_release_would(stored)
 
 @pytest.mark.slow
 def test_a_study_of_format_1_still_opens_on_either_split_and_resumes(stored, monkeypatch):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    in_this_process(monkeypatch)
     folder = stored("study_format_1")
     before = json.loads((folder / "results.json").read_text())
     again = api.ablate(workdir=folder, resume=True)
@@ -132,13 +134,13 @@ def test_a_study_of_format_1_still_opens_on_either_split_and_resumes(stored, mon
 
 @pytest.mark.parametrize("name", ["study_format_1", "study_format_2"])
 def test_an_arm_that_joins_a_stored_study_is_built_and_fed_as_the_others(stored, monkeypatch, name):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
-    monkeypatch.setattr(commands, "_complete", lambda request, plan, *_, **__: plan)
+    in_this_process(monkeypatch)
+    monkeypatch.setattr(commands._Study, "_complete", lambda study, plan, *_, **__: plan)
     folder = stored(name)
     tree = yaml.safe_load((folder / "study.yaml").read_text())
     tree["arms"]["new"] = {"model.activation": "relu"}
     (folder / "study.yaml").write_text(yaml.safe_dump(tree, sort_keys=False))
-    first, *_, new = api.ablate(workdir=folder, resume=True)["arms"]
+    first, *_, new = commands.run(Request(workdir=folder, resume=True)).model_dump()["arms"]
     assert new["name"] == "new" and new["config"]["data"] == first["config"]["data"]
     assert new["config"]["model"]["multiple_of"] == 1
 
@@ -221,7 +223,7 @@ def test_a_study_of_format_6_keeps_its_verdict_and_knows_its_plugin(reopened, tm
     scored = api.evaluate(trial, plugins=[plugin])
     assert scored["test"] == pytest.approx(summary_of(trial)["test"], rel=1e-4)
     (edited := tmp_path / plugin.name).write_text(plugin.read_text().replace("silu", "relu"))
-    with pytest.raises(InputError, match="no longer computes"):
+    with pytest.raises(InputError, match=r"plugin_format_6\.py has changed"):
         api.evaluate(trial, plugins=[edited])
 
 
@@ -246,6 +248,30 @@ def test_a_modern_run_of_format_8_still_opens_and_resumes(stored, tmp_path):
         path.unlink()
     resumed = api.train(workdir=folder, resume=True)["test"]
     assert resumed["loss"] == pytest.approx(test["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["moe", "deep"])
+def test_a_run_of_format_7_keeps_a_plugin_named_moe_and_an_argument_depth(stored, name):
+    folder, files = stored(f"{name}_format_7"), [STORED / f"{name}_format_7.py"]
+    test = summary_of(folder)["test"]
+    assert api.evaluate(folder, plugins=files)["test"] == pytest.approx(test, rel=1e-4)
+    saved = keras.saving.load_model(folder / "model.keras")
+    x = np.arange(128, dtype="uint8").reshape(2, 8, 8, 1)
+    np.testing.assert_allclose(saved(x), api.load_model(folder, plugins=files)(x), atol=1e-5)
+    for path in (folder / "summary.json", checkpoints.paths(folder / "checkpoints")[-1]):
+        path.unlink()
+    resumed = api.train(workdir=folder, resume=True, plugins=files)
+    assert resumed["test"] == pytest.approx(test, rel=1e-3)
+    assert api.evaluate(folder, plugins=files)["test"] == pytest.approx(test, rel=1e-3)
+    assert (
+        api.describe("residual", {"model.block": "moe"})["layers"][2]["kind"] == "MixtureOfExperts"
+    )
+
+
+def test_the_switches_of_a_migration_are_no_settings():
+    for key in ("guess_roles", "keep_plugin_biases", "earlier_rules"):
+        with pytest.raises(InputError, match=f"There is no setting model.{key}"):
+            api.describe("residual", {f"model.{key}": True})
 
 
 def test_a_challenge_of_format_6_still_names_its_challenger(stored):

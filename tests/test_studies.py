@@ -19,14 +19,13 @@ from ffn_lab.config.kinds import TASKS
 from ffn_lab.errors import InputError
 from ffn_lab.report import study_text
 from ffn_lab.store.results import ArmResult
-from ffn_lab.studies.define import definition
-from ffn_lab.studies.run import commands
+from ffn_lab.studies import study_file
 from tests.processes import Fork, finish, launch, wait_for
 from tests.support import (
     ROOT,
-    InThisProcess,
     assert_keeps_keys,
     idx_folder,
+    in_this_process,
     last_weights,
     snapshot,
     summary_of,
@@ -212,7 +211,7 @@ def test_no_worker_outlives_a_study_that_is_killed(tmp_path):
 
 
 def test_a_dry_run_plans_and_writes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    in_this_process(monkeypatch)
     planned = api.compare(None, {"data.dataset": "digits"}, dry_run=True, workdir=tmp_path / "out")
     assert_keeps_keys("dry_run", planned)
     assert planned["trials"] == 3 * (3 + 4 * 5) and not (tmp_path / "out").exists()
@@ -224,7 +223,7 @@ def test_a_dry_run_plans_and_writes_nothing(tmp_path, monkeypatch):
     sorted({path.stem for path in (precedence.CONFIGS / "studies").glob("*.yaml")} - {*TASKS}),
 )
 def test_each_shipped_study_runs_at_a_tiny_size(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    in_this_process(monkeypatch)
     tiny = {
         "train.steps": 3,
         "train.evaluate_every": 3,
@@ -250,7 +249,7 @@ def test_each_shipped_study_runs_at_a_tiny_size(name, tmp_path, monkeypatch):
     else:
         tiny["model.depth"] = 1
     results = api.ablate(name, tiny, seeds=1, jobs=1, workdir=tmp_path / "out")
-    arms = definition.read(definition.locate(name), {}, {}).arms
+    arms = study_file.read(study_file.locate(name), {}).models()
     assert [arm["name"] for arm in results["arms"]] == [arm.name for arm in arms]
     scores = [
         summary_of(tmp_path / "out" / arm["trials"][0]["folder"])[results["split"]]

@@ -16,10 +16,10 @@ from ffn_lab.errors import InputError, InterruptError
 from ffn_lab.report import figures, leaderboard
 from ffn_lab.report.tasks import sentence
 from ffn_lab.store.results import Curves, Leaderboard, Quantity
+from ffn_lab.studies import study_file
 from ffn_lab.studies.decide import tasks
-from ffn_lab.studies.define import definition
-from ffn_lab.studies.run import commands, why
-from tests.support import ROOT, InThisProcess, verses
+from ffn_lab.studies.run import why
+from tests.support import ROOT, in_this_process, verses
 
 PLAIN = """
 import keras, ffn_lab.layers
@@ -40,7 +40,7 @@ class Plain(keras.layers.Layer):
 
 def measured(task, values, curves=None):
     """The first arms of the shipped study, with made-up scores for their seeds."""
-    arms = definition.read(definition.locate(task), {}, {}).arms[: len(values)]
+    arms = study_file.read(study_file.locate(task), {}).models()[: len(values)]
     results = [
         SimpleNamespace(
             factors=arm.factors,
@@ -94,7 +94,7 @@ def test_a_leaderboard_has_a_column_for_each_task_that_was_measured():
     board = Leaderboard.model_validate_json((ROOT / "docs" / "leaderboard.json").read_bytes())
     slope = {"smooth": Quantity(value=-2, interval=(-2.5, -1.5))}
     blocks = [b.model_copy(update={"tasks": t}) for b, t in zip(board.blocks, [slope, None])]  # noqa: B905
-    header, rows = leaderboard.table(board.model_copy(update={"blocks": blocks}))
+    header, rows, *_ = leaderboard.table(board.model_copy(update={"blocks": blocks}))
     assert [row[-1] for row in (header, *rows)] == ["error's slope", "−2.00", "n/a"]
 
 
@@ -112,36 +112,36 @@ def test_a_linear_block_fails_the_tasks_that_a_gated_one_passes(tmp_path):
 
 @pytest.mark.slow
 def test_why_resumes_is_reused_and_names_a_block_that_cannot_take_part(tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    trials = in_this_process(monkeypatch)
     monkeypatch.setattr(figures, "saved", lambda *_: b"")  # Drawing takes most of the time.
     for task in ("facts", "smooth", "parity"):
-        study = yaml.safe_load((why.STUDIES / f"{task}.yaml").read_text())
+        study = yaml.safe_load((why.SHIPPED / f"{task}.yaml").read_text())
         study |= {"seeds": 2, "tune": False, "grid": {k: v[:2] for k, v in study["grid"].items()}}
         study["base"]["train.steps"] = 10
         (tmp_path / f"{task}.yaml").write_text(yaml.safe_dump(study))
-    monkeypatch.setattr(why, "STUDIES", tmp_path)
+    monkeypatch.setattr(why, "SHIPPED", tmp_path)
     tiny = {"data.dataset": verses(tmp_path), "train.steps": 2, "train.learning_rate": 0.01}
     tiny |= {"model.token_mixing": "none", "model.parametrization": "standard", "model.depth": 1}
     asked = {"rivals": "gelu", "quick": True, "why": True, "seeds": 1}
-    monkeypatch.setattr(InThisProcess, "mishaps", {"01_gelu_hidden_2/seed_1": KeyboardInterrupt()})
+    trials.mishaps["01_gelu_hidden_2/seed_1"] = KeyboardInterrupt()
     with pytest.raises(InterruptError, match=r"saved. Continue with: [^:]* challenge --resume"):
         api.challenge("token_gate", tiny, **asked, workdir=tmp_path / "a")
-    monkeypatch.setattr(InThisProcess, "mishaps", {})
+    trials.mishaps.clear()
     first = api.challenge(resume=True, workdir=tmp_path / "a")
     assert [task["task"] for task in first["tasks"]] == ["facts", "smooth", "parity"]
     assert json.loads((tmp_path / "a" / "results.json").read_text())["tasks"] == first["tasks"]
     page = (tmp_path / "a" / "report.html").read_text()
     assert page.count("The block token_gate reads the token ids") == 3
-    monkeypatch.setattr(InThisProcess, "started", [])
+    trials.started.clear()
     again = api.challenge("token_gate", tiny, **asked, workdir=tmp_path / "b")
-    assert again["tasks"] == first["tasks"] and not InThisProcess.started
+    assert again["tasks"] == first["tasks"] and not trials.started
 
 
 @pytest.mark.parametrize("use_bias", [True, False])
 def test_the_labs_blocks_have_biases_only_if_the_plugin_has(tmp_path, monkeypatch, use_bias):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    in_this_process(monkeypatch)
     (tmp_path / "mine.py").write_text(PLAIN.replace("BIAS", str(use_bias)))
-    study = yaml.safe_load((why.STUDIES / "facts.yaml").read_text())
+    study = yaml.safe_load((why.SHIPPED / "facts.yaml").read_text())
     study |= {"arms": {"gelu": {}, "mine": {"model.block": "plain_ffn"}}}
     study["grid"] = {"data.train_examples": [300]}
     (tmp_path / "facts.yaml").write_text(yaml.safe_dump(study))

@@ -13,8 +13,8 @@ def main() -> None:
     folder, cases = sys.argv[1], json.loads(sys.argv[2])
     startup.load_tensorflow()
     from ffn_lab.config import RuntimeConfig
-    from ffn_lab.tools import train
-    from ffn_lab.tools.session import Session
+    from ffn_lab.runs import train
+    from ffn_lab.runs.session import Session
     from ffn_lab.training import cluster
 
     session = Session(cluster.start(RuntimeConfig()))

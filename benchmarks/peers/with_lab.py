@@ -17,7 +17,7 @@ def main() -> None:
     endless = {"train.steps": 200_000, "train.evaluate_every": 200_000, "probes.enabled": False}
     config = precedence.resolve(job["settings"] | endless | {"train.precision": job["precision"]})
     startup.load_tensorflow()
-    from ffn_lab.tools import session, train
+    from ffn_lab.runs import session, train
     from ffn_lab.training import cluster
 
     running = session.Session(cluster.start(config.runtime))

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from ffn_lab.api.declaring import Command
-from ffn_lab.backend import startup
 from ffn_lab.config.given import Changes, PathLike, Plugins
 from ffn_lab.demos import options
+from ffn_lab.plugins import loading
 from ffn_lab.store import files
 from ffn_lab.store.answers import Demonstration
 from ffn_lab.store.folders import Folder
@@ -37,7 +37,7 @@ def demo(
     given = {key: value for key, value in locals().items() if key not in ("name", "workdir")}
     name = name.lower()
     checked, folder = options.check(name, given), Folder.new(workdir, name)
-    startup.load_tensorflow(checked.plugins)
+    loading.load(checked.plugins)
     from ffn_lab.demos.catalogue import RUNS
 
     shown = RUNS[name](checked)

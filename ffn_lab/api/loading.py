@@ -7,10 +7,11 @@ from ffn_lab.backend import startup
 from ffn_lab.config import surgery
 from ffn_lab.config.given import Changes, PathLike, Plugins
 from ffn_lab.errors import InputError
+from ffn_lab.plugins import loading
 from ffn_lab.pretrained import architectures
 from ffn_lab.pretrained.repository import Repository
 from ffn_lab.store.folders import RunFolder
-from ffn_lab.tools.opening import open_model
+from ffn_lab.use.opening import open_model
 
 _SOURCE = {"source": "A run's folder, a checkpoint's folder, or hf:OWNER/NAME."}
 
@@ -19,8 +20,8 @@ _SOURCE = {"source": "A run's folder, a checkpoint's folder, or hf:OWNER/NAME."}
 def load_model(source: PathLike, settings: Changes = None, *, plugins: Plugins = ()) -> Any:
     """Load a trained model as a Keras model that maps raw inputs to logits or values."""
     origin, config = open_model(source, settings, plugins)
-    startup.load_tensorflow(plugins)
-    from ffn_lab.tools.trained import load
+    loading.load(plugins, config.model.earlier_rules)
+    from ffn_lab.runs.trained import load
 
     return load(origin, config, reads_text=False).whole_model()
 
@@ -35,8 +36,8 @@ def load_tokenizer(source: PathLike) -> Any:
     is_checkpoint = architectures.is_checkpoint(str(source))
     origin = Repository(str(source)) if is_checkpoint else RunFolder.existing(source)
     startup.load_tensorflow()
-    from ffn_lab.tools.activations import Tokenizer
-    from ffn_lab.tools.trained import tokenizer_of
+    from ffn_lab.runs.trained import tokenizer_of
+    from ffn_lab.use.activations import Tokenizer
 
     return Tokenizer(tokenizer_of(origin))
 
@@ -59,8 +60,8 @@ def activations(
     chosen = None if layers is None else surgery.layers(layers, "layers")
     if absent := [layer for layer in chosen or () if not 0 <= layer < config.model.depth]:
         raise InputError(f"There is no layer {absent[0]}. {config.model.lacks(absent[0])}")
-    startup.load_tensorflow(plugins)
-    from ffn_lab.tools.activations import activations
+    loading.load(plugins, config.model.earlier_rules)
+    from ffn_lab.use.activations import activations
 
     return activations(origin, config, text, chosen)
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from ffn_lab.api.declaring import Command
 from ffn_lab.api.loading import load_model
 from ffn_lab.api.options import DATA, TRAINING
-from ffn_lab.backend import startup
 from ffn_lab.config import given, surgery
 from ffn_lab.config.fields import word
 from ffn_lab.config.given import Changes, PathLike, Plugins
 from ffn_lab.data.tables import limits
 from ffn_lab.errors import InputError, either
+from ffn_lab.plugins import loading
 from ffn_lab.pretrained import architectures, families
 from ffn_lab.report import tables
 from ffn_lab.store import files
@@ -31,8 +31,8 @@ from ffn_lab.store.inspection import Inspection
 from ffn_lab.store.run import Summary, split_name
 from ffn_lab.system import environment, resuming
 from ffn_lab.system.console import say
-from ffn_lab.system.plugins import fingerprints
-from ffn_lab.tools.opening import check_is_network, open_model
+from ffn_lab.system.plugins import hashes
+from ffn_lab.use.opening import check_is_network, open_model
 
 _FORMATS = ("savedmodel", "hf", "torch")
 
@@ -85,8 +85,8 @@ def train(
         folder = RunFolder.new(workdir if is_chief else None, chosen.model.name)
         if chosen.data.is_table:
             limits.check_early(Path(str(chosen.data.dataset)).expanduser())
-    startup.load_tensorflow(plugins)
-    from ffn_lab.tools.train import train
+    loading.load(plugins, chosen.model.earlier_rules)
+    from ffn_lab.runs.train import train
 
     with resuming.advised(folder.path, plugins):
         return train(chosen, folder, resume=resume, profile=profile)
@@ -117,8 +117,8 @@ def describe(
     if classes is not None and not 2 <= classes <= 10**6:
         raise InputError(f"--classes={classes} is refused: it should be from 2 to a million.")
     check_is_network(chosen)
-    startup.load_tensorflow(plugins)
-    from ffn_lab.tools.describe import describe
+    loading.load(plugins, chosen.model.earlier_rules)
+    from ffn_lab.use.describe import describe
 
     return describe(chosen, shape, classes, weights)
 
@@ -146,8 +146,8 @@ def evaluate(
     if name is None:  # Training's limit is there for speed.
         asked = {"data.evaluation_bytes": None} | asked
     origin, config = open_model(run, asked, plugins, needs_data=True)
-    startup.load_tensorflow(plugins)
-    from ffn_lab.tools.evaluate import evaluate
+    loading.load(plugins, config.model.earlier_rules)
+    from ffn_lab.use.evaluate import evaluate
 
     return evaluate(origin, config, name)
 
@@ -184,8 +184,8 @@ def inspect(
         if isinstance(origin, RunFolder) and workdir is None
         else Folder.new(workdir, "inspect")
     )
-    startup.load_tensorflow(plugins)
-    from ffn_lab.tools.inspect import inspect
+    loading.load(plugins, config.model.earlier_rules)
+    from ffn_lab.use.inspect import inspect
 
     return inspect(origin, config, out, name)
 
@@ -217,14 +217,14 @@ def predict(
     inputs = [inputs] if isinstance(inputs, str | Path) else inputs
     path = None if output is None else files.new_path(output)
     if config.model.stem == "tokens":
-        startup.load_tensorflow(plugins)
-        from ffn_lab.tools.generate import generate
+        loading.load(plugins, config.model.earlier_rules)
+        from ffn_lab.use.generate import generate
 
         result = generate(origin, config, list(map(str, inputs)), length, temperature)
     else:
         paths = _existing(inputs)
-        startup.load_tensorflow(plugins)
-        from ffn_lab.tools.predict import predict
+        loading.load(plugins, config.model.earlier_rules)
+        from ffn_lab.use.predict import predict
 
         result = predict(origin, config, paths)
     if path:
@@ -268,10 +268,10 @@ def edit(
     folder = RunFolder.new(workdir, "edit", can_resume=False)
     if folder.path.resolve() == Path(run).expanduser().resolve():
         raise InputError(f"{run} is the source, which is never changed. Choose another --workdir.")
-    startup.load_tensorflow(plugins)
-    from ffn_lab.tools.edit import edit
+    loading.load(plugins, config.model.earlier_rules)
+    from ffn_lab.use.edit import edit
 
-    config = config.model_copy(update={"plugins": config.plugins | fingerprints(plugins)})
+    config = config.model_copy(update={"plugins": config.plugins | hashes(plugins)})
     return edit(origin, config, planned, folder, str(run))
 
 
@@ -309,16 +309,16 @@ def export(
         raise InputError(f"{run} is not a run folder to write into. Add --output=DIR.")
     usual = "export" if kind == "savedmodel" else f"export_{kind}"
     path = files.new_path(Path(run, usual) if output is None else output)
-    startup.load_tensorflow(plugins)
+    loading.load(plugins, config.model.earlier_rules)
     if kind == "hf":
-        from ffn_lab.tools.export_hf import export_hf
+        from ffn_lab.use.export_hf import export_hf
 
         return export_hf(origin, config, path)
     if kind == "torch":
-        from ffn_lab.tools.export_torch import export_torch
+        from ffn_lab.use.export_torch import export_torch
 
         return export_torch(origin, config, path)
-    from ffn_lab.tools.export import export
+    from ffn_lab.use.export import export
 
     return export(origin, config, path)
 

@@ -14,9 +14,8 @@ from ffn_lab.store.answers import Listing, RunReport
 from ffn_lab.store.base import Json
 from ffn_lab.store.results import Results
 from ffn_lab.store.study import DryRun
-from ffn_lab.studies.define.challenge import Challenge, OnALadder
-from ffn_lab.studies.define.leaderboard import Ranking
-from ffn_lab.studies.define.request import COMPARE, Request
+from ffn_lab.studies.challenge import Challenge, Ranking
+from ffn_lab.studies.request import COMPARE, Request
 
 _ALL_STUDIES = (
     *("config", "seeds", "max_seeds", "dry_run", "jobs", "together", "ray", "reuse"),
@@ -213,6 +212,6 @@ def fit_scaling_law(
 
 
 def _run(request: Request) -> Results | DryRun:
-    from ffn_lab.studies.run import commands, why
+    from ffn_lab.studies.run import why
 
-    return why.run(request) if isinstance(request, OnALadder) else commands.run(request)
+    return why.run(request)

@@ -7,14 +7,12 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 
 import psutil
 
 from ffn_lab.backend import xla_cache
 from ffn_lab.errors import InputError
-from ffn_lab.system import plugins
 from ffn_lab.system.environment import cache_folder, is_set, usable_cores
 
 # TensorFlow Lite and Keras's audio loader import these if they can, which takes a second.
@@ -36,8 +34,8 @@ def claim_process() -> None:
     _is_own_process = True
 
 
-def load_tensorflow(plugin_files: Sequence[str | Path] = ()) -> None:
-    """Import TensorFlow and Keras, quietly unless FFN_LAB_VERBOSE is set, and run the plug-ins."""
+def load_tensorflow() -> None:
+    """Import TensorFlow and Keras, quietly unless FFN_LAB_VERBOSE is set."""
     # The default allocator returns XLA's large buffers to the system after every step, and the
     # page faults then cost more than the arithmetic.
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
@@ -58,7 +56,6 @@ def load_tensorflow(plugin_files: Sequence[str | Path] = ()) -> None:
             "Keras was loaded with another backend, and training needs TensorFlow. "
             "Start again with KERAS_BACKEND=tensorflow."
         )
-    plugins.load(plugin_files)
 
 
 def _configure_xla() -> None:

@@ -64,7 +64,7 @@ def _inspect(inspection: Inspection, _: Options) -> None:
         for block in result["blocks"]
     ]
     if rows:
-        show_table(["block", "kind", *(key.replace("_", " ") for key in keys)], rows, left=2)
+        show_table(["block", "kind", *(key.replace("_", " ") for key in keys)], rows, range(2))
     unit = "tokens" if "choices" in result["probe_task"] else "examples"
     print(f"With every block: {tables.scores(Scores(**result)).replace('examples', unit)}")
     if "ranking" in result:
@@ -132,7 +132,7 @@ def _list(listing: Listing, options: Options) -> None:
         keys = [key for key in forms if any(row[key] is not None for row in rows)]
         cells = [[_cell(row[key], forms[key], "") for key in keys] for row in rows]
         left = sum(key in _TEXTS for key in keys)
-        show_table([key.replace("_", " ") for key in keys], cells, left=left)
+        show_table([key.replace("_", " ") for key in keys], cells, range(left))
 
 
 def _blocks(catalogue: Catalogue, _: Options) -> None:

@@ -28,7 +28,7 @@ _OF_THE_FILE += ("data.header", "data.year_first", "data.last_year", "data.sheet
 
 def new_config(given: Settings, plugin_files: Sequence[PathLike]) -> Config:
     config, preset = precedence.with_preset(given)
-    for name in plugins.changed(config.plugins, plugin_files):
+    for name in plugins.edited(config.plugins, plugin_files):
         warn(f"The plug-in {name} has changed since these settings were stored.")
     if not plugin_files:
         check_names(config.model)
@@ -36,7 +36,7 @@ def new_config(given: Settings, plugin_files: Sequence[PathLike]) -> Config:
         usual = preset.get(f"model.{key}", getattr(ModelConfig(), key))
         if getattr(config.model, key) != getattr(ModelConfig.model_validate({key: usual}), key):
             warn(f"model.{key} has no effect on this {config.model.name} model.")
-    return config.model_copy(update={"plugins": plugins.fingerprints(plugin_files)})
+    return config.model_copy(update={"plugins": plugins.hashes(plugin_files)})
 
 
 def check_names(model: ModelConfig) -> None:
@@ -52,7 +52,7 @@ def check_names(model: ModelConfig) -> None:
 
 def resumed_config(stored: Config, given: Settings, plugin_files: Sequence[PathLike]) -> Config:
     """The stored settings, with the given ones that are free to change. Others must agree."""
-    plugins.check_given(stored.plugins, plugin_files)
+    plugins.edited(stored.plugins, plugin_files)
     before = settings.as_settings(stored)
     given = {key: value for key, value in given.items() if not key.startswith("plugins.")}
     if "train.epochs" in given and given.get("train.steps") is None:
@@ -80,7 +80,7 @@ def reopened_config(
     stored: Config, given: Settings, plugin_files: Sequence[PathLike], also_free: tuple[str, ...]
 ) -> Config:
     """The settings of a trained model, on this machine's devices."""
-    plugins.check_given(stored.plugins, plugin_files)
+    plugins.edited(stored.plugins, plugin_files)
     free = (*FREE_ON_RESUME, *_OF_THE_FILE, "train.batch_size", "train.precision", *also_free)
     is_new = "data.dataset" in given
     if is_new and stored.model.window:

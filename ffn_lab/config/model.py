@@ -28,6 +28,7 @@ from ffn_lab.system import names
 # Settings name the baseline of gradient-boosted trees by this value of `model.block`.
 TREES = "trees"
 NO_BLOCKS = ("none", "dense", TREES)  # The values of `model.block` that name no feedforward block.
+EarlierRule = Literal["guess_roles", "keep_plugin_biases", "own_moe", "own_depth"]
 MAX_EXPANSION = 1024
 MAX_DEPTH = 512
 MAX_CONTEXT = 65536
@@ -111,8 +112,6 @@ class ModelConfig(Section):
     multiple_of: Annotated[Annotated[Size, Field(le=1024)] | None, Number] = None
     activation: Annotated[str, Word] = "gelu"
     bias: bool = True
-    keep_plugin_biases: bool = False
-    guess_roles: bool = False
     token_mixing: Annotated[str, Word] = "none"
     wiring: Annotated[Literal["serial", "parallel"], Word] = "serial"
     token_hidden: Size = 64
@@ -141,6 +140,10 @@ class ModelConfig(Section):
     base_width: Size = 64
     init_from: Annotated[str, Field(min_length=1)] | None = None
     pretrained: str | None = None  # The language model that the weights first came from.
+    # No setting: a migration notes here how an earlier release treated a stored run's plug-ins.
+    earlier_rules: Annotated[
+        tuple[EarlierRule, ...], Field(exclude_if=lambda rules: not rules)
+    ] = ()
 
     @model_validator(mode="after")
     def _can_work_together(self) -> Self:
@@ -293,6 +296,10 @@ class ModelConfig(Section):
         return found + [("activation", g) for g in gates if g in names.REGISTERED["activation"]]
 
     @property
+    def guess_roles(self) -> bool:
+        return "guess_roles" in self.earlier_rules
+
+    @property
     def is_linear(self) -> bool:
         return self.block == "dense" and not self.hidden
 
@@ -331,9 +338,8 @@ class ModelConfig(Section):
             return set(type(self).model_fields) - {"name", "block"}
         if self.block == "dense":
             read = {"name", "stem", "block", "hidden", "activation", "dropout", "init", "zero_head"}
-            read |= {"init_from", "embedding", "parametrization"}
+            read |= {"init_from", "embedding", "parametrization", "earlier_rules"}
             read |= {"base_width"} if self.parametrization == "mup" else set()
-            read |= {"guess_roles"} if self.plugin_parts else set()
             return set(type(self).model_fields) - read
         unused = {"hidden"}
         if self.stem != "patches":
@@ -349,8 +355,6 @@ class ModelConfig(Section):
             "rotary_stretch": is_attention and self.positions == "rotary",
             "token_hidden": is_mlp or is_users,
             "activation": is_mlp or "ffn" in self.all_blocks or self.has_plain_experts,
-            "guess_roles": bool(self.plugin_parts),
-            "keep_plugin_biases": bool(self.plugin_parts),
             "wiring": self.token_mixing != "none",
             "zero_head": not self.tie_head,
             "base_width": self.parametrization == "mup",

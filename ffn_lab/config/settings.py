@@ -13,6 +13,7 @@ from ffn_lab.errors import InputError, suggestion
 
 Settings = dict[str, object]  # As they were typed: only `validate` checks the values.
 
+EARLIER_RULES = "model.earlier_rules"
 _OPEN_ENDED = ("model.block_args", "plugins")
 _COLUMN_NAMES = [
     f"data.{k}"
@@ -87,7 +88,7 @@ def read(path: Path, upgraded: Callable[[Settings], Mapping[str, object]] = dict
     tree = yaml_text.read_mapping(path)
     try:
         settings = dict(upgraded(flatten(tree)))
-        check_keys(settings)
+        check_keys(settings, may_be_stored=True)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return settings
@@ -98,7 +99,7 @@ def replace(config: Config, changes: Settings) -> Config:
 
 
 def validate(settings: Settings) -> Config:
-    check_keys(settings)
+    check_keys(settings, may_be_stored=True)
     tree: dict[str, Any] = {}
     for key, value in settings.items():
         field, entry = _split(key)
@@ -113,11 +114,11 @@ def validate(settings: Settings) -> Config:
         raise InputError(explain(error)) from None
 
 
-def check_keys(settings: Settings) -> None:
+def check_keys(settings: Settings, *, may_be_stored: bool = False) -> None:
     for key in settings:
         if key in (*_SECTIONS, *_OPEN_ENDED):
             raise InputError(f"{key} is a group of settings. Name one, as in {key}.NAME=VALUE.")
-        if _split(key)[0] not in KEYS:
+        if _split(key)[0] not in KEYS and not (may_be_stored and key == EARLIER_RULES):
             same_name = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
             hint = f"Did you mean {same_name[0]}?" if same_name else suggestion(key, KEYS)
             raise InputError(f"There is no setting {key}. {hint or 'See docs/settings.md.'}")
@@ -159,4 +160,4 @@ _SECTIONS = {
 }
 KEYS = {name for name in Config.model_fields if name not in _SECTIONS} | {
     f"{name}.{key}" for name, section in _SECTIONS.items() for key in section.model_fields
-}
+} - {EARLIER_RULES}

@@ -105,18 +105,21 @@ class Dataset:
 
     @functools.cached_property
     def digest(self) -> str:
-        """A hash of every example of the three splits, and of how they fall into parts."""
-        spec = self.spec  # A regression's labels are standardised, so they do not show its unit.
-        facts = spec.fingerprint, spec.classes, spec.target_mean, spec.target_std, spec.columns
+        """A hash of all that a reader gives: the examples, their splits and parts, and the spec.
+
+        So a trial's identity can leave out the readers' code.
+        """
+        facts = self.spec.model_dump(exclude={"name"}), self.epoch, self.bytes_a_token
         digest = hashlib.sha256(repr(facts).encode())
-        for split in (self.validation, self.test):
-            digest.update(self.parts(split).tobytes())
         for split in (self.train, self.validation, self.test):
-            # A text's fingerprint covers its training tokens, and its labels are its inputs.
+            found = [split.hashes]
+            # A text's fingerprint covers its training tokens. A table's hashes are of its cells.
             if split is not self.train or not self.spec.tokens:
-                digest.update(split.labels.tobytes())
-            if split.hashes is not None:
-                digest.update(split.hashes.tobytes())
+                found += [split.labels, split.text_bytes()]
+                is_encoded = self.features or self.spec.tokens
+                found += [split.take(np.arange(len(split)))] if is_encoded else []
+            found += [] if split is self.train else [self.parts(split)]
+            digest.update(b"".join(array.tobytes() for array in found if array is not None))
         return digest.hexdigest()[:24]
 
     @property

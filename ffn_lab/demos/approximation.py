@@ -36,7 +36,7 @@ def run(options: Options) -> Shown:
     show_table(
         ["width", "constructed", "trained"],
         [[str(w), f"{a:.2g}", f"{b:.2g}"] for w, a, b in columns],
-        left=0,
+        (),
     )
     say(f"""
 Constructed: the kinks are evenly spaced and the output weights solved for, so twice the width

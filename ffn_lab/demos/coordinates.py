@@ -10,11 +10,11 @@ from ffn_lab.errors import InputError
 from ffn_lab.models import whole
 from ffn_lab.probes.taps import Anatomy
 from ffn_lab.report import figures
+from ffn_lab.runs import train
+from ffn_lab.runs.network import Network
+from ffn_lab.runs.session import Session
 from ffn_lab.store.given import gather
 from ffn_lab.system.console import say, show_table
-from ffn_lab.tools import train
-from ffn_lab.tools.network import Network
-from ffn_lab.tools.session import Session
 from ffn_lab.training import batches, cluster, state
 
 FACTORS = (1, 2, 4, 8)

@@ -14,11 +14,11 @@ warns if it gets a mask. Quantizing leaves routed experts as they are.
 """
 
 # Saved models need the first five.
+from ffn_lab.backend.notes import log_value
 from ffn_lab.layers import attention, backbone, columns, inputs, tokens  # noqa: F401
 from ffn_lab.layers.experts import MixtureOfExperts
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward
 from ffn_lab.layers.mixer import MixerBlock
-from ffn_lab.layers.notes import log_value
 from ffn_lab.layers.patches import PatchEmbedding
 from ffn_lab.layers.registry import (
     register_activation,

@@ -7,9 +7,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from ffn_lab.layers import notes, parts
+from ffn_lab.backend import notes
+from ffn_lab.backend.tensors import Shape, Tensor, on_rows
+from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite
-from ffn_lab.layers.parts import Shape, Tensor, WeightRole
+from ffn_lab.layers.parts import WeightRole
 
 Cache = tuple[Tensor, Tensor]  # Keys and values, as (batch, heads, tokens, head size).
 _MASKED = -1e30
@@ -172,7 +174,7 @@ class GroupedAttention(Composite):
     def _heads(self, x: Tensor, start: Any) -> tuple[Tensor, Tensor, Tensor]:
         def split(dense: keras.layers.Dense) -> Tensor:
             shape = (*ops.shape(x)[:2], dense.units // self.head_size, self.head_size)
-            return ops.swapaxes(ops.reshape(parts.on_rows(dense, x), shape), 1, 2)
+            return ops.swapaxes(ops.reshape(on_rows(dense, x), shape), 1, 2)
 
         queries, keys = split(self.query), split(self.key)
         if self.qk_norm:
@@ -193,7 +195,7 @@ class GroupedAttention(Composite):
     def _written(self, y: Tensor) -> Tensor:
         batch, _, tokens, _ = ops.shape(y)
         y = ops.reshape(ops.swapaxes(y, 1, 2), (batch, tokens, self.heads * self.head_size))
-        return parts.on_rows(self.down, y)
+        return on_rows(self.down, y)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

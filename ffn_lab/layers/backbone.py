@@ -5,8 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from ffn_lab.layers import notes, parts
-from ffn_lab.layers.parts import Shape, Tensor, WeightRole
+from ffn_lab.backend import notes
+from ffn_lab.backend.tensors import Shape, Tensor
+from ffn_lab.layers import parts
+from ffn_lab.layers.parts import WeightRole
 
 
 @parts.serializable

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from ffn_lab.layers.parts import Tensor
+from ffn_lab.backend.tensors import Tensor
 
 _TILE = 16  # Matmul kernels work best on multiples of this many rows.
 

@@ -7,11 +7,13 @@ from typing import Any
 import keras
 from keras import ops
 
-from ffn_lab.layers import dispatch, notes, parts
+from ffn_lab.backend import notes
+from ffn_lab.backend.notes import Routing
+from ffn_lab.backend.tensors import Shape, Tensor, on_rows
+from ffn_lab.layers import dispatch, parts
 from ffn_lab.layers.composite import Composite
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward
-from ffn_lab.layers.notes import Routing
-from ffn_lab.layers.parts import Shape, Tensor, WeightRole
+from ffn_lab.layers.parts import WeightRole
 from ffn_lab.system.names import GATED
 
 MAX_EXPERTS = 4096
@@ -161,7 +163,7 @@ class MixtureOfExperts(Composite):
 
         def through(places: Tensor, owners: Tensor | None) -> Tensor:
             blocks = ops.take(rows, places, axis=0)
-            hidden = parts.on_rows(self.activate, (self.gate or self.up)(blocks, owners))
+            hidden = on_rows(self.activate, (self.gate or self.up)(blocks, owners))
             hidden = hidden * self.up(blocks, owners) if self.gate else hidden
             return self.down(hidden, owners)
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import keras
 
+from ffn_lab.backend.tensors import Shape, Tensor, on_rows
 from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite
-from ffn_lab.layers.parts import Shape, Tensor
 
 
 @parts.serializable
@@ -71,9 +71,7 @@ class FeedForward(Composite):
         return self.activate(self.up(x))
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        return parts.on_rows(
-            lambda x: self.down(self.drop(self.hidden_units(x), training=training)), x
-        )
+        return on_rows(lambda x: self.down(self.drop(self.hidden_units(x), training=training)), x)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from ffn_lab.backend.tensors import Shape, Tensor
 from ffn_lab.layers import parts
-from ffn_lab.layers.parts import Shape, Tensor
 
 
 @parts.serializable

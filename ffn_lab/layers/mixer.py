@@ -4,10 +4,10 @@ from typing import Any, Self
 
 import keras
 
+from ffn_lab.backend.tensors import Shape, Tensor
 from ffn_lab.layers import parts, registry
 from ffn_lab.layers.composite import Composite, serialize_shared
 from ffn_lab.layers.feedforward import FeedForward
-from ffn_lab.layers.parts import Shape, Tensor
 from ffn_lab.layers.residual import Residual
 from ffn_lab.layers.token_mixing import TokenMixing
 

@@ -8,18 +8,17 @@ import keras
 from keras import ops
 
 from ffn_lab.backend import keras_private
+from ffn_lab.backend.tensors import Shape, Tensor, gelu
 from ffn_lab.layers import registry
 from ffn_lab.layers.registry import Place
 from ffn_lab.system.names import REGISTERED
 
-Tensor = Any
-Shape = tuple[Any, ...]
 _T = TypeVar("_T")
 
 serializable = keras.saving.register_keras_serializable(package="ffn_lab")
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": lambda x: 0.5 * x * (1 + ops.erf(x * math.sqrt(0.5))),
+    "gelu": gelu,
     "gelu_tanh": lambda x: ops.gelu(x, approximate=True),
     "relu": ops.relu,
     "relu2": lambda x: ops.square(ops.relu(x)),
@@ -143,15 +142,6 @@ def drop_bias(layer: keras.Layer) -> None:
     """From a Dense layer or a convolution that is built already."""
     keras_private.untrack(layer, layer.bias)
     layer.bias, layer.use_bias, layer.has_dropped_bias = None, False, True
-
-
-def on_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Apply `function` along the last axis, with the other axes folded into one.
-
-    A matmul of two matrices, and its gradient, is much faster than a broadcast batched one.
-    """
-    y = function(ops.reshape(x, (-1, x.shape[-1])))
-    return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))
 
 
 def weighted_sum(*terms: tuple[Tensor, Tensor]) -> Tensor:

@@ -8,9 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from ffn_lab.backend.tensors import Shape, Tensor, on_rows
 from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite
-from ffn_lab.layers.parts import Shape, Tensor, WeightRole
+from ffn_lab.layers.parts import WeightRole
 
 
 def divisors(size: int) -> list[int]:
@@ -98,7 +99,7 @@ class PatchEmbedding(Composite):
             )
             x = ops.swapaxes(x, 2, 3)
         x = ops.reshape(x, (batch, math.prod(self.grid), math.prod(self.window) * channels))
-        tokens = parts.on_rows(self.project, x)
+        tokens = on_rows(self.project, x)
         return tokens + self.position if self.positions else tokens
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:

@@ -18,7 +18,7 @@ def register_block(name: str) -> Callable[[_Part], _Part]:
     """A class decorator that makes a Keras layer or a PyTorch module available as a block.
 
     `model.block=<name>` chooses it. The layer maps (..., width) to (..., width), and is built as
-    `cls(hidden=<expansion × width>, **model.block_args)`. A constructor that names `index` and
+    `cls(hidden=<expansion × width>, **model.block_args)`. A constructor that names `index` or
     `depth` also gets its place in the stack, here and in the other kinds of plug-in. It may also
     name `use_bias` and `vocabulary`, and on text its `call` may name `tokens`, to get their ids.
     Under a name from the catalogue, it takes that block's place. A `torch.nn.Module` is built as
@@ -57,12 +57,7 @@ def asked_for(cls: type, place: Place, **offered: Any) -> dict[str, Any]:
     """Those of the offered arguments, and of `index` and `depth`, that a constructor names."""
     named = inspect.signature(cls.__init__).parameters  # type: ignore[misc]
     if place:
-        offered["index"] = place[0]
-        # On its own and with a default, `depth` is taken for a setting of the plug-in's.
-        if "index" in named or (
-            "depth" in named and named["depth"].default is inspect.Parameter.empty
-        ):
-            offered["depth"] = place[1]
+        offered |= {"index": place[0], "depth": place[1]}
     return {key: value for key, value in offered.items() if key in named}
 
 
@@ -102,8 +97,7 @@ def _registrar(kind: str, word: str, name: str) -> Callable[[_Part], _Part]:
     if not isinstance(name, str) or not name.strip():
         raise TypeError(f'Give it a name: @register_{word}("mine").')
     key = name.strip().lower()
-    # A stored run may have a plug-in named moe, which then takes the built-in block's place.
-    if key != "moe" and (key if kind == "block" else SYNONYMS.get(key, key)) in BUILT_IN[kind]:
+    if (key if kind == "block" else SYNONYMS.get(key, key)) in BUILT_IN[kind]:
         raise ValueError(
             f"{name} is one of the lab's own {word.replace('_', ' ')}s. Choose another name."
         )
@@ -125,7 +119,7 @@ def _registrar(kind: str, word: str, name: str) -> Callable[[_Part], _Part]:
 
 
 def _translated(part: Any) -> Any:
-    """The Keras layer for a PyTorch module. Anything else stays as it is."""
+    """The Keras layer for a PyTorch module, which the rest of the lab takes for a Keras plug-in."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(part, type) and issubclass(part, torch.nn.Module)):
         return part

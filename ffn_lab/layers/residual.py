@@ -5,9 +5,10 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from ffn_lab.backend.tensors import Shape, Tensor
 from ffn_lab.layers import parts, registry
 from ffn_lab.layers.composite import Composite, serialize_shared
-from ffn_lab.layers.parts import Shape, Tensor, WeightRole
+from ffn_lab.layers.parts import WeightRole
 
 
 @parts.serializable

@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from ffn_lab.layers.parts import Tensor
+from ffn_lab.backend.tensors import Tensor
 
 
 def top_pairs(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

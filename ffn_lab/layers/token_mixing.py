@@ -5,10 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
+from ffn_lab.backend.tensors import Shape, Tensor, on_rows
 from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite
 from ffn_lab.layers.feedforward import FeedForward
-from ffn_lab.layers.parts import Shape, Tensor
 
 
 def _transposed(shape: Shape) -> Shape:
@@ -18,7 +18,7 @@ def _transposed(shape: Shape) -> Shape:
 
 
 def _across_tokens(layer: keras.Layer, x: Tensor) -> Tensor:
-    return ops.swapaxes(parts.on_rows(layer, ops.swapaxes(x, 1, 2)), 1, 2)
+    return ops.swapaxes(on_rows(layer, ops.swapaxes(x, 1, 2)), 1, 2)
 
 
 class _AcrossTokens(FeedForward):
@@ -95,9 +95,9 @@ class SpatialGating(_AcrossTokens):
         self.down = parts.dense(self, "down", self.units, width, output_init, self.use_bias)
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        u, v = ops.split(parts.on_rows(self.hidden_units, x), 2, axis=-1)
+        u, v = ops.split(on_rows(self.hidden_units, x), 2, axis=-1)
         gated = u * (_across_tokens(self.spatial, self.norm(v)) + 1)
-        return parts.on_rows(self.down, self.drop(gated, training=training))
+        return on_rows(self.down, self.drop(gated, training=training))
 
     def multiply_adds(self, input_shape: Shape) -> int:
         return super().multiply_adds(input_shape) + self.units * parts.kernel_size(self.spatial)

@@ -6,9 +6,10 @@ from typing import Any, Self
 import keras
 from keras import ops
 
+from ffn_lab.backend.tensors import Shape, Tensor, on_rows
 from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite, serialize_shared
-from ffn_lab.layers.parts import Shape, Tensor, WeightRole
+from ffn_lab.layers.parts import WeightRole
 
 
 @parts.serializable
@@ -88,7 +89,7 @@ class TiedHead(Composite):
 
     def call(self, x: Tensor) -> Tensor:
         table = ops.cast(self.embedding.table, self.compute_dtype)
-        return parts.on_rows(lambda rows: ops.matmul(rows, ops.transpose(table)), x)
+        return on_rows(lambda rows: ops.matmul(rows, ops.transpose(table)), x)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return (*input_shape[:-1], self.embedding.vocabulary)

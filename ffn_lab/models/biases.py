@@ -18,7 +18,7 @@ _LINEAR = (
 
 def noting_defaults(model: ModelConfig) -> contextlib.AbstractContextManager[None]:
     """Goes around the making of the layers that `drop_defaults` is for."""
-    if model.bias or model.keep_plugin_biases or not model.plugin_parts:
+    if model.bias or "keep_plugin_biases" in model.earlier_rules or not model.plugin_parts:
         return contextlib.nullcontext()
     return keras_private.noting_default_biases((*_LINEAR, FeedForward))
 

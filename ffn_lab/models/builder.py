@@ -36,11 +36,15 @@ class Built(NamedTuple):
     base: keras.Model | None = None  # The same at µP's base width, where that is another.
 
 
-def build(model: ModelConfig, spec: DataSpec, seed: int) -> Built:
-    """A model at its first weights."""
+class BuildError(InputError):
+    """A user's code or arguments failed as the model was built."""
+
+
+def build(model: ModelConfig, spec: DataSpec, seed: int, base: keras.Model | None = None) -> Built:
+    """A model at its first weights. `base` is the same at µP's base width, if that is at hand."""
     if model.width_ratio == 1:
-        return Built(build_core(model, spec, seed=seed))
-    base = build_core(model.at_width(model.base_width), spec, seed=seed)
+        return Built(base or build_core(model, spec, seed=seed))
+    base = base or build_core(model.at_width(model.base_width), spec, seed=seed)
     initial.match(core := build_core(model, spec, seed=seed), base, model)
     return Built(core, base)
 
@@ -130,6 +134,13 @@ def plugins_named(model: ModelConfig) -> str:
     """Such as `block star or norm dyt`, for a message about what a user's code did."""
     parts_used = model.plugin_parts or [("block", name) for name in model.all_blocks]
     return either(f"{key.replace('_mixing', ' mixer')} {name}" for key, name in parts_used)
+
+
+def failed_step(model: ModelConfig, precision: str, error: Exception) -> InputError:
+    return InputError(
+        f"The {plugins_named(model)} fails in a compiled training step: {first_line(error)}."
+        f"{precision_advice(precision)}{plugins.pointing_at(plugins.line_of(error))}"
+    )
 
 
 def precision_advice(precision: str) -> str:
@@ -297,7 +308,8 @@ def _offered(model: ModelConfig, spec: DataSpec, cls: type[keras.Layer]) -> dict
             f"The {plugins_named(model)} reads the token ids, and {spec.name} is not a text. "
             "Use it with --model=llama."
         )
-    offered: dict[str, Any] = {} if model.keep_plugin_biases else {"use_bias": model.bias}
+    keeps_its_own = "keep_plugin_biases" in model.earlier_rules
+    offered: dict[str, Any] = {} if keeps_its_own else {"use_bias": model.bias}
     return offered | ({"vocabulary": len(spec.classes)} if spec.tokens else {})
 
 
@@ -424,7 +436,7 @@ def _blaming_the_block(model: ModelConfig, precision: str) -> Iterator[None]:
         if isinstance(error, InputError) or not (model.plugin_parts or arguments):
             raise
         given = f" with model.block_args={arguments}" if arguments else ""
-        raise InputError(
+        raise BuildError(
             f"The {plugins_named(model)} cannot be built{given}: {first_line(error)}."
             + precision_advice(precision)
             + plugins.pointing_at(plugins.line_of(error))

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import keras
 
+from ffn_lab.backend.tensors import Shape
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import FeedForward, MixtureOfExperts, Residual, parts, registry
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
-from ffn_lab.layers.parts import Shape
 from ffn_lab.models import builder, initial, params, uses
 from ffn_lab.models.params import ParamInfo
 from ffn_lab.store.run import Size

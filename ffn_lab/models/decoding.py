@@ -4,8 +4,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ffn_lab.backend import notes
 from ffn_lab.config import ModelConfig
-from ffn_lab.layers import MixerBlock, Residual, notes, registry
+from ffn_lab.layers import MixerBlock, Residual, registry
 from ffn_lab.layers.attention import Cache
 from ffn_lab.models import builder
 

@@ -15,11 +15,11 @@ import keras
 import numpy as np
 
 from ffn_lab.backend import keras_private
+from ffn_lab.backend.tensors import Shape
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import MixerBlock, Residual, parts, registry
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
 from ffn_lab.layers.experts import ExpertMaps
-from ffn_lab.layers.parts import Shape
 from ffn_lab.models import params, uses, zero_start
 from ffn_lab.models.params import ParamInfo, Role
 

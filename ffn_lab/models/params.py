@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import keras
 
+from ffn_lab.backend.tensors import Shape
 from ffn_lab.errors import InputError
 from ffn_lab.layers import MixerBlock, Residual, parts
 from ffn_lab.layers.feedforward import HiddenLayer
-from ffn_lab.layers.parts import Shape
 from ffn_lab.models import declared, uses
 from ffn_lab.models.layouts import Layout
 

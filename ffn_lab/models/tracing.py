@@ -7,8 +7,8 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from ffn_lab.backend.tensors import Shape
 from ffn_lab.layers import registry
-from ffn_lab.layers.parts import Shape
 
 # Operations that may hide products, or do their work by other means.
 _OPAQUE = ("While", "If", "Case", "PyFunc", "PartitionedCall", "FFT", "Matrix", "Svd", "Qr", "Conv")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from ffn_lab.layers.parts import Shape
+from ffn_lab.backend.tensors import Shape
 from ffn_lab.models import last_weights, tracing, views
 from ffn_lab.models.layouts import IN, OUT, STACK, Layout
 from ffn_lab.models.tracing import OF_SHAPES

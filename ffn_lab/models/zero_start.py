@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from ffn_lab.backend.tensors import Shape
 from ffn_lab.layers import registry
-from ffn_lab.layers.parts import Shape
 from ffn_lab.models import uses
 
 _EXAMPLES, _LONGEST = 2, 64

@@ -42,10 +42,9 @@ SETTINGS = frozenset().union(
     ("attention_scale", "layer_scale", "parametrization", "base_width"),
     # These matter only to training.
     ("name", "dropout", "stochastic_depth", "init", "zero_branch", "zero_head"),
-    ("init_from", "pretrained", "embedding_deviation"),
+    ("init_from", "pretrained", "embedding_deviation", "earlier_rules"),
     # These belong to parts that are refused.
     ("patch", "patch_count", "patch_overlap", "embedding", "hidden", "token_hidden"),
-    ("keep_plugin_biases", "guess_roles"),
 )
 # The same for the arguments of the blocks.
 ARGUMENTS = frozenset().union(

@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ffn_lab.layers import Residual, notes, registry
+from ffn_lab.backend import notes
+from ffn_lab.backend.notes import Notes
+from ffn_lab.layers import Residual, registry
 from ffn_lab.layers.backbone import EmbeddingShortcut, LogitCap
-from ffn_lab.layers.notes import Notes
 from ffn_lab.layers.tokens import TokenEmbedding
 from ffn_lab.models import builder, params
 from ffn_lab.probes import hidden

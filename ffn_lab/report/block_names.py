@@ -1,7 +1,11 @@
 """Blocks under the names that papers give them."""
 
-from ffn_lab.store.results import ArmResult, Difference, Results, Rival
+import json
+from typing import Any
 
+from ffn_lab.store.results import Results
+
+_NAMING = ("name", "line", "baseline", "challenger", "arm")  # The fields that name a block.
 _NAMES = {"relu2": "squared ReLU", "gelu_tanh": "GELU (tanh)", "moe": "MoE"}
 _NAMES |= {"leaky_relu2": "squared leaky ReLU", "star_relu": "StarReLU", "low_rank": "low-rank"}
 _NAMES |= {"clamped_swiglu": "clamped SwiGLU", "sparse_geglu": "sparse GEGLU"}
@@ -24,32 +28,11 @@ def with_readable(results: Results) -> Results:
     lines |= {each.name: readable(each.name) for each in results.challengers or ()}
     if not results.ladder or len(set(lines.values())) < len(lines):
         return results
-    names = {
-        arm.name: f"{lines[arm.rung.line]}, {arm.rung.label}" for arm in results.arms if arm.rung
+    names = lines | {
+        a.name: f"{lines[a.rung.line]}, {a.rung.label}" for a in results.arms if a.rung
     }
 
-    def arm(old: ArmResult) -> ArmResult:
-        rung = old.rung and old.rung.model_copy(update={"line": lines[old.rung.line]})
-        return old.model_copy(update={"name": names[old.name], "rung": rung})
+    def renamed(found: dict[str, Any]) -> dict[str, Any]:
+        return found | {k: names.get(found[k], found[k]) for k in _NAMING if k in found}
 
-    def gap(old: Difference) -> Difference:
-        return old.model_copy(update={"arm": names[old.arm], "baseline": names[old.baseline]})
-
-    def rival(old: Rival) -> Rival:
-        changes = {"name": lines[old.name], "challenger": lines[old.challenger]}
-        return old.model_copy(update=changes)
-
-    challengers = [
-        each.model_copy(update={"name": lines[each.name]}) for each in results.challengers or ()
-    ]
-    return results.model_copy(
-        update={
-            "arms": [*map(arm, results.arms)],
-            "differences": [*map(gap, results.differences)],
-            "rivals": [*map(rival, results.rivals or ())] or None,
-            "challenger": results.challenger and lines[results.challenger],
-            "challengers": challengers or None,
-            "laws": [law.model_copy(update={"name": lines[law.name]}) for law in results.laws or ()]
-            or None,
-        }
-    )
+    return Results.model_validate(json.loads(results.model_dump_json(), object_hook=renamed))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ffn_lab.report import block_roles, pages, pictures, profiles, unit_ranking
+from ffn_lab.report import block_roles, pictures, profiles, render, unit_ranking
 from ffn_lab.store.inspection import BlockExperts, Expert, Inspection, Mistake, RankedUnit, Unit
 
 _MAX_COLUMNS = 20
@@ -28,14 +28,13 @@ def write(
     """A model of text has no exhibits: its passages are in the record."""
     lines = profiles.over_training(result.history) | {"the saved model": result.blocks}
     kind = "text" if exhibits is None else "rows" if exhibits.table else "images"
-    pages.write(
+    render.page(
         path,
         f"inspect_{kind}.html",
         title=result.workdir,
         result=result,
         unit="examples" if exhibits else "tokens",
-        profiles=profiles.draw_all(lines),
-        kinds=profiles.KINDS,
+        health=profiles.section("Health across depth", lines),
         roles=block_roles.draw(result),
         ranking=unit_ranking.draw(units),
         experts=_experts(result, exhibits),

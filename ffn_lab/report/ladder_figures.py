@@ -28,7 +28,7 @@ def scaling(results: Results) -> Figure:
 
 def _scores(axes: Axes, results: Results, lines: list[list[ArmResult]]) -> None:
     has_flops = all(arm.training_flops for arm in results.arms if arm.params)
-    scale = 100 if results.metric == "accuracy" else 1
+    scale = results.metric.scale
     longer = {arm.rung.line: arm for arm in results.arms if arm.rung and arm.rung.times_longer > 1}
     for index, arms in enumerate(lines):
         x = numbers([arm.training_flops if has_flops else arm.params for arm in arms])
@@ -50,7 +50,7 @@ def _scores(axes: Axes, results: Results, lines: list[list[ArmResult]]) -> None:
 
 
 def _gaps(axes: Axes, results: Results, lines: dict[tuple[str, str], list[ArmResult]]) -> None:
-    rivals, scale = results.rivals or [], 100 if results.metric == "accuracy" else 1
+    rivals, scale = results.rivals or [], results.metric.scale
     rungs = [arm.rung for arm in next(iter(lines.values())) if arm.rung]
     amounts = numbers([rung.amount for rung in rungs])
     axes.axhspan(-scale * results.margin, scale * results.margin, color="#e3ecf7")
@@ -75,7 +75,7 @@ def _gaps(axes: Axes, results: Results, lines: dict[tuple[str, str], list[ArmRes
     axes.set_xticks(amounts, [rung.size for rung in rungs])
     ours = min(challengers) if len(challengers) == 1 else "each arm"
     theirs = min(baselines) if len(baselines) == 1 else "each rival"
-    good = "above" if results.metric == "accuracy" else "below"
+    good = "above" if results.metric.sign > 0 else "below"
     axes.set_title(f"{ours} − {theirs}; {good} 0 is better")
-    axes.set_ylabel(study_text.unit(results))
+    axes.set_ylabel(results.metric.unit)
     axes.set_xlabel(UNITS[rungs[0].kind])

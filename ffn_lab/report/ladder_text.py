@@ -18,15 +18,16 @@ _ORDERS["unknown"] = "these runs cannot tell whether the order of {} and {} hold
 _OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW", "sgd": "SGD"}
 
 
-def largest(results: Results) -> str:
-    return size_of(_at_usual_length(results)[-1])
+def at(results: Results) -> str:
+    """For a title. A ladder's own picture covers its sizes, and the others show its largest."""
+    return f" at {_largest(results)}" if results.rivals else ""
 
 
 def at_largest(results: Results) -> Results:
-    """The study at its largest size alone, with the arms under their own names."""
-    arms = [arm for arm in results.arms if size_of(arm) == largest(results)]
-    renamed = [arm.model_copy(update={"name": _line(arm)}) for arm in arms]
-    return results.model_copy(update={"arms": renamed})
+    """A ladder at its largest size alone, with the arms under their own names."""
+    arms = [arm for arm in results.arms if size_of(arm) == _largest(results)]
+    renamed = [arm.model_copy(update={"name": arm.rung.line}) for arm in arms if arm.rung]
+    return results.model_copy(update={"arms": renamed}) if results.rivals else results
 
 
 def answer(results: Results) -> str:
@@ -45,7 +46,7 @@ def answer(results: Results) -> str:
         f"{data_unit(results)} on {device(results)},"
     )
     findings: dict[str, dict[str, list[str]]] = {}  # Rivals with one finding share a clause.
-    most = 2 * _MOST_CLAUSES if results.challengers or results.challenger else _MOST_CLAUSES
+    most = 2 * _MOST_CLAUSES if results.challengers else _MOST_CLAUSES
     for rival in rivals[:most]:
         findings.setdefault(rival.challenger, {}).setdefault(_finding(rival), []).append(rival.name)
     clauses = []
@@ -59,7 +60,7 @@ def answer(results: Results) -> str:
 
 def further_findings(results: Results) -> list[str]:
     """What the screening, the clock and the longer training add to the answer."""
-    found = [screening(results)] if results.challengers and results.rivals else []
+    found = [screening(results)] if results.screening_seeds else []
     for name in dict.fromkeys(rival.challenger for rival in results.rivals or ()):
         rivals = [rival for rival in results.rivals or () if rival.challenger == name]
         found += filter(None, (_on_the_clock(name, rivals), _after_longer(name, rivals)))
@@ -123,8 +124,8 @@ def amount(count: int | None) -> str:
     return short(float(f"{count or 0:.3g}")).replace("G", "B")
 
 
-def shared_setup(results: Results) -> str:
-    """The shape and the recipe, as far as all models agree in them."""
+def method(results: Results) -> str:
+    """The data, and the shape and the recipe as far as all models agree in them."""
     shared = results.shared_settings
     forms = {"model.name": "the {} preset", "model.depth": "a depth of {}"}
     forms |= {"model.context": "a context of {} tokens"} if data_unit(results) == "tokens" else {}
@@ -134,7 +135,9 @@ def shared_setup(results: Results) -> str:
         facts.append(
             optimizer + (" under µP" if shared.get("model.parametrization") == "mup" else "")
         )
-    return f"All use {either(facts, 'and')}." if facts else ""
+    shared_by_all = f" All use {either(facts, 'and')}." if facts else ""
+    where = f"{text_named(results)}, on {device(results)}"
+    return f"The models were trained on {where}.{shared_by_all} {matching(results)}"
 
 
 def grown_sizes(results: Results) -> dict[str, str]:
@@ -231,13 +234,9 @@ def data_unit(results: Results) -> str:
     return "tokens" if results.shared_settings.get("model.stem") == "tokens" else "examples"
 
 
-def _at_usual_length(results: Results) -> list[ArmResult]:
-    return [arm for arm in results.arms if not arm.rung or arm.rung.times_longer == 1]
+def _largest(results: Results) -> str:
+    return size_of([arm for arm in results.arms if not arm.rung or arm.rung.times_longer == 1][-1])
 
 
 def size_of(arm: ArmResult) -> str:
     return arm.rung.label if arm.rung else ""
-
-
-def _line(arm: ArmResult) -> str:
-    return arm.rung.line if arm.rung else arm.name

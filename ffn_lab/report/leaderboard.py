@@ -1,45 +1,26 @@
-"""The leaderboard's page."""
+"""The sections of a leaderboard."""
 
 import string
-from pathlib import Path
+from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
 from ffn_lab.errors import either
-from ffn_lab.report import figures, ladder_text, pages, study_notes, tables, tasks
-from ffn_lab.report.block_names import readable, with_readable
-from ffn_lab.report.study_text import Table
-from ffn_lab.store import files
+from ffn_lab.report import figures, ladder_text, study_notes, tasks
+from ffn_lab.report.block_names import readable
+from ffn_lab.report.document import Picture, Points, Section, Table
 from ffn_lab.store.results import Leaderboard, Quantity, Results, Standing, Withheld
 
-FILE = "leaderboard.json"
 _WITHHELD = {"too far": "out of range", "no gain": "no gain with size"}
 
 
-def write(path: Path, results: Results, board: Leaderboard) -> None:
-    files.write_record(path / FILE, board)
-    caption = method(board)
-    files.write_text(path / "results.md", tables.markdown(*table(board), caption))
-    files.write_text(
-        path / "results.tex", tables.latex_float(*table(board), caption, "tab:leaderboard")
-    )
-    drawn = figure(board)
-    files.write_bytes(path / "figures" / "leaderboard.png", png := figures.png(drawn))
-    files.write_bytes(path / "figures" / "leaderboard.pdf", figures.saved(drawn, "pdf"))
-    pages.write(
-        path / "report.html",
-        "leaderboard.html",
-        title=results.study,
-        results=with_readable(results),
-        answer=answer(board),
-        picture=png,
-        ranking=table(board),
-        by_size=_by_size(board),
-        method=caption,
-        tasks=tasks.write(path, results.tasks),
-        ladder=ladder_text,
-        notes=study_notes,
-    )
+def sections(results: Results) -> Iterator[Section]:
+    if board := results.leaderboard:
+        caption = "Each block's loss and multipliers, with bars that join tied blocks."
+        cautions = Points(study_notes.cautions(results), are_cautions=True)
+        yield Section("", Picture("leaderboard", figure(board), caption), cautions)
+        yield Section("The ranking", table(board))
+        yield Section("At each size", _by_size(board, ladder_text.method(results)), is_detail=True)
 
 
 def answer(board: Leaderboard) -> str:
@@ -53,7 +34,7 @@ def answer(board: Leaderboard) -> str:
     )
 
 
-def method(board: Leaderboard) -> str:
+def _method(board: Leaderboard) -> str:
     baseline = readable(board.baseline)
     return (
         f"The loss is a mean over {board.seeds} seeds and over the sizes, with each block read at "
@@ -61,7 +42,8 @@ def method(board: Leaderboard) -> str:
         "letter are tied: if all blocks were equally good, any two would be told apart in at most "
         f"5% of leaderboards. A multiplier is the training compute or time that {baseline} needs "
         "for the block's loss, divided by what the block needs, with a 98% interval. It is out of "
-        f"range if the block's losses hardly overlap with those of {baseline}."
+        f"range if the block's losses hardly overlap with those of {baseline}. A place is a range, "
+        "from the best to the worst that the ties allow."
     )
 
 
@@ -75,7 +57,8 @@ def table(board: Leaderboard) -> Table:
     letters = _letters(board)
     header += ["compute multiplier", "time multiplier"]
     done = [task for task in tasks.WORDS if any(task in (b.tasks or ()) for b in board.blocks)]
-    return [*header, *(tasks.WORDS[task].column for task in done)], [
+    header += [tasks.WORDS[task].column for task in done]
+    rows = [
         [
             "–".join(map(str, dict.fromkeys(block.ranks))) if block.ranks else "none",
             letters[block.name],
@@ -88,6 +71,7 @@ def table(board: Leaderboard) -> Table:
         ]
         for block in board.blocks
     ]
+    return Table(header, rows, _method(board), (0, 1, 2))
 
 
 @figures.style()
@@ -131,12 +115,9 @@ def figure(board: Leaderboard) -> Figure:
     return drawn
 
 
-def _by_size(board: Leaderboard) -> Table:
-    header = [
-        "block",
-        *(f"{what} at {size}" for what in ("loss", "total parameters") for size in board.sizes),
-    ]
-    return header, [
+def _by_size(board: Leaderboard, caption: str) -> Table:
+    header = [f"{what} at {size}" for what in ("loss", "total parameters") for size in board.sizes]
+    rows = [
         [
             readable(block.name),
             *("n/a" if loss is None else f"{loss:.3f}" for loss in block.losses),
@@ -144,6 +125,7 @@ def _by_size(board: Leaderboard) -> Table:
         ]
         for block in board.blocks
     ]
+    return Table(["block", *header], rows, caption)
 
 
 def _groups(board: Leaderboard) -> list[range]:

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ffn_lab.report import expert_loads, figures
+from ffn_lab.report.document import Picture, Section
 from ffn_lab.report.events import EventLog
 from ffn_lab.store.run import BlockHealth, ProbeLine
 
@@ -28,8 +29,19 @@ MEASURES = {
 }
 _LEAST_SHARE = 0.01
 _OF_ROUTERS = ("router_entropy", "largest_violation", "dead_experts")
-KINDS = {"feedforward": "Feedforward blocks", "token_mixing": "Token-mixing blocks"}
-KINDS |= {"experts": "Load by expert", "plugin": "The plug-in's own weights and logged values"}
+_OF_BLOCKS = (
+    "They are measured on one fixed batch of training examples. Variation is the share of a "
+    "block's output that differs between examples, and near zero the input has been lost. The "
+    "effective rank is how many directions that output uses. A dead unit is silent on the whole "
+    "batch, and a saturated one is on a flat part of its activation for 90% of it."
+)
+_CAPTIONS = {
+    "feedforward": f"Feedforward blocks. {_OF_BLOCKS}",
+    "token_mixing": "Token-mixing blocks, measured as the feedforward blocks are.",
+    "experts": "Each expert's load, which is its share of the router's choices. A dead expert is "
+    "never chosen, and the excess load is (the largest load − the mean) / the mean.",
+    "plugin": "The plug-in's own weights and logged values.",
+}
 _Values = Callable[[BlockHealth], Mapping[str, float | None]]
 
 
@@ -62,6 +74,12 @@ def draw_all(lines: Mapping[str, Sequence[BlockHealth]]) -> dict[str, Figure]:
     drawn["experts"] = expert_loads.draw(lines)
     drawn["plugin"] = _draw(lines, _plugin_values)
     return {kind: figure for kind, figure in drawn.items() if figure}
+
+
+def section(title: str, lines: Mapping[str, Sequence[BlockHealth]], when: str = "") -> Section:
+    drawn = draw_all(lines).items()
+    pictures = (Picture(f"depth_{kind}", f, f"{_CAPTIONS[kind]} {when}") for kind, f in drawn)
+    return Section(title, *pictures, is_detail=True)
 
 
 def curves(blocks: Sequence[BlockHealth]) -> dict[str, float]:

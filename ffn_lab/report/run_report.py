@@ -2,8 +2,11 @@
 
 import shlex
 
+from matplotlib.figure import Figure
+
 from ffn_lab.config import settings
-from ffn_lab.report import figures, pages, profiles, tables
+from ffn_lab.report import figures, profiles, render, tables
+from ffn_lab.report.document import Code, Picture, Points, Report, Section, Table
 from ffn_lab.store.answers import RunReport
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.run import MetricsLine, Summary
@@ -48,26 +51,32 @@ def write(folder: RunFolder) -> RunReport:
             ["parameters before", f"{edit.params_before:,}"],
         ]
     command = ["python", "run.py", f"--config={folder.path / folder.MARKER}"]
-    path = folder.path / "report.html"
-    pages.write(
-        path,
-        "run.html",
-        title=str(folder.path),
-        headline=headline,
-        notes=list(filter(None, notes)),
-        depth=profiles.draw_all(profiles.over_training(folder.probes())),
-        kinds=profiles.KINDS,
-        facts=(["", ""], facts),
-        curves=None if edit else curves(folder.metrics()),
-        command=shlex.join([*command, *(f"--plugin={name}" for name in config.plugins)]),
-        config=settings.as_yaml(config),
-    )
+    sections = [
+        Section(
+            "",
+            Points([*filter(None, notes)], are_cautions=True),
+            Table(["", ""], facts, text=(0, 1)),
+        )
+    ]
+    if not edit:
+        caption = "Training values are those of the augmented batches, with label smoothing."
+        sections += [
+            Section("Learning curves", Picture("curves", curves(folder.metrics()), caption)),
+            profiles.section("Health across depth", profiles.over_training(folder.probes())),
+            Section(
+                "Repeat it",
+                Code(shlex.join([*command, *(f"--plugin={n}" for n in config.plugins)])),
+            ),
+        ]
+    sections.append(Section("", Code(settings.as_yaml(config), "Its settings")))
+    path, title = folder.path / "report.html", str(folder.path)
+    render.page(path, "report.html", title=title, report=Report(title, headline, sections))
     say(f"{headline}\nReport: {path}")
     return RunReport(summary=summary, report=str(path))
 
 
 @figures.style()
-def curves(metrics: list[MetricsLine]) -> bytes:
+def curves(metrics: list[MetricsLine]) -> Figure:
     score = "rmse" if any(line.rmse is not None for line in metrics) else "accuracy"
     names = ["loss", score, "learning_rate", "gradient_norm"]
     if any(line.auxiliary_loss for line in metrics):
@@ -82,4 +91,4 @@ def curves(metrics: list[MetricsLine]) -> bytes:
             )
         axes.set(title=name.replace("_", " "), xlabel="step")
     panels[0].legend()
-    return figures.png(figure)
+    return figure

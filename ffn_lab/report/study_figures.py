@@ -15,7 +15,7 @@ _VERDICT_COLOURS = {"better": figures.GOOD, "worse": figures.BAD, "equivalent": 
 
 @figures.style()
 def differences(results: Results) -> Figure | None:
-    rows, scale = results.differences, _scale(results)
+    rows, scale = results.differences, results.metric.scale
     if not rows:  # A screening has not ended.
         return None
     figure, (axes,) = figures.panels(1, 1, 9, 0.9 + 0.36 * len(rows))
@@ -30,7 +30,7 @@ def differences(results: Results) -> Figure | None:
         axes.text(1.01, row, study_text.VERDICTS[difference.verdict], color=shade, **place)
     axes.set_yticks(range(len(rows)), [f"{d.arm}  −  {d.baseline}" for d in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlabel(f"difference in {study_text.measure(results)} ({study_text.unit(results)})")
+    axes.set_xlabel(f"difference in {study_text.measure(results)} ({results.metric.unit})")
     return figure
 
 
@@ -41,7 +41,7 @@ def by_factor(results: Results) -> Figure | None:
     numeric = [k for k in arms[0].factors if all(type(a.factors[k]) in (int, float) for a in arms)]
     if not numeric:
         return None
-    factor, scale = numeric[-1], _scale(results)
+    factor, scale = numeric[-1], results.metric.scale
 
     def level(arm: ArmResult) -> float:
         return float(str(arm.factors[factor]))
@@ -96,7 +96,7 @@ def curves(results: Results) -> Figure | None:
         for index, arm in enumerate(results.arms):
             steps, values = (
                 arm.curves[split].steps,
-                _scale(results) * numbers(arm.curves[split].values),
+                results.metric.scale * numbers(arm.curves[split].values),
             )
             if steps:
                 axes.plot(steps, values.mean(0), color=colour(index), linestyle=dashes(index))
@@ -132,11 +132,11 @@ def costs(results: Results) -> Figure | None:
     for axes, (key, label) in zip(panels, kinds.items(), strict=True):
         sizes: list[float] = []
         for index, arm in (each for each in scored if getattr(each[1], key)):
-            size, mean = getattr(arm, key), _scale(results) * numbers(arm.mean)
+            size, mean = getattr(arm, key), results.metric.scale * numbers(arm.mean)
             span = getattr(arm, f"{key}_range", None) or (size, size)
             axes.plot(span, [mean] * 2, color=colour(index), linewidth=1)
             if arm.interval:
-                ends = _scale(results) * numbers(study_text.possible(results, arm.interval))
+                ends = results.metric.scale * numbers(study_text.possible(results, arm.interval))
                 axes.plot([size] * 2, ends, color=colour(index))
             axes.plot(size, mean, figures.marker(index), color=colour(index))
             sizes += span
@@ -172,7 +172,7 @@ def _scouting(axes: Axes, results: Results, arm: ArmResult, index: int) -> None:
     first = [trial for trial in arm.search if not trial.fold]
     trials = [trial for trial in first if arm.weight_decay in (None, trial.weight_decay)]
     x = numbers([trial.learning_rate for trial in trials])
-    y = _scale(results) * numbers([trial.value for trial in trials])
+    y = results.metric.scale * numbers([trial.value for trial in trials])
     style = {"color": colour(index), "linestyle": dashes(index)}
     axes.plot(x, y, marker=figures.marker(index), markersize=4, **style)
     _mark_lost(axes, x[np.isnan(y)], index)
@@ -184,7 +184,7 @@ def _bottoms(axes: Axes, results: Results, arm: ArmResult, index: int) -> None:
     axes.set(
         ylabel=_label(results, results.split), title="means over the seeds, and the fitted curve"
     )
-    scores, scale, shade = study_text.by_rate(arm), _scale(results), colour(index)
+    scores, scale, shade = study_text.by_rate(arm), results.metric.scale, colour(index)
     means = {rate: scale * numbers(values).mean() for rate, values in scores.items()}
     if np.isnan(list(means.values())).all():  # Its crosses would crowd the others into a corner.
         return
@@ -216,11 +216,5 @@ def _height(results: Results, plot: float) -> float:
     return plot + 0.2 * (len(names) // figures.legend_columns(names))
 
 
-def _scale(results: Results) -> int:
-    return 100 if results.metric == "accuracy" else 1
-
-
 def _label(results: Results, split: str) -> str:
-    return f"{split} {results.metric.replace('_', ' ')}" + (
-        " (%)" if results.metric == "accuracy" else ""
-    )
+    return f"{split} {results.metric.label}{' (%)' if results.metric.scale == 100 else ''}"

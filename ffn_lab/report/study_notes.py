@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ffn_lab.errors import either
 from ffn_lab.report import study_text
 from ffn_lab.store.results import ArmResult, Results
+from ffn_lab.store.study import UNITS
 
 
 def cautions(results: Results) -> list[str]:
@@ -42,7 +43,7 @@ def cautions(results: Results) -> list[str]:
             f"{results.seeds_added_later} of the {results.seeds} seeds were added later, which the "
             "intervals of the differences allow for."
         )
-    if results.challengers and results.split != "test":
+    if results.screening_seeds and results.split != "test":
         notes.append(
             "The screening chose the blocks on validation examples, so a false winner is likelier "
             "than 5% on any split but the test split."
@@ -52,15 +53,14 @@ def cautions(results: Results) -> list[str]:
             "Some trials stored no scores for single examples, so the intervals do not allow for "
             "the choice of held-out examples. Run the study anew to include that."
         )
-    if results.folds and not results.tunes_each_fold and any(arm.search for arm in results.arms):
-        notes.append(
-            "The learning rates were chosen on examples that other folds test on, so the scores "
-            "may be too good. Run the study anew to tune each fold by itself."
+    if results.decided:
+        verdicts = (
+            "stand as they were stored" if results.decided == "as stored" else "were decided anew"
         )
-    if not results.other_rates_tried:
         notes.append(
-            "One seed chose each learning rate, so a false winner is likelier than 5%. Resume the "
-            "study with more seeds, which trains it anew at several learning rates."
+            f"An earlier release ran this study, and these verdicts {verdicts}. One seed chose "
+            "each learning rate, for all folds, so a false winner is likelier than 5%. Resume the "
+            "study with more seeds, which trains it again at several learning rates."
         )
     kinds = sorted({place.device for place in results.places})
     if len(kinds) > 1:
@@ -82,36 +82,55 @@ def effort(results: Results) -> str:
     )
 
 
-def shared_times(results: Results) -> str:
-    if all(arm.together == 1 for arm in results.arms):
-        return ""
-    return (
-        "Runs trained in groups, and each has its share of its group's time. To compare speeds, "
-        "run the study with --together=1 --reuse=none."
+def costs_caption(results: Results) -> str:
+    caption = "The arms were not matched in size."
+    if results.rivals:
+        caption = "A step's memory is what XLA reserves for its activations and gradients."
+    elif budget := results.budget:
+        amount = f"{budget.amount:,}" if budget.amount else "each repeat's"
+        caption = f"The networks were sized to match {amount} {UNITS[budget.kind]} within 2%."
+    caption += (
+        " Training times and latencies were taken while other runs went on, so they are rough."
     )
-
-
-def places_table(results: Results) -> study_text.Table:
-    rows = [[place.node, place.device, str(place.trials)] for place in results.places]
-    return ["node", "device", "trials"], rows
+    if any(arm.step_seconds for arm in results.arms):
+        caption += " To compare speeds, read a step's time and its ratio to the first of its size."
+    elif any(arm.together > 1 for arm in results.arms):
+        caption += " Each run has its share of its group's time. To compare speeds, run the study "
+        caption += "with --together=1 --reuse=none."
+    return caption
 
 
 def arms_caption(results: Results) -> str:
     tuned = ", read at the best learning rate" if any(arm.fit for arm in results.arms) else ""
     return (
-        f"Each value is a mean over {_units(results)}{tuned}. Its 95% confidence interval allows "
-        f"for {_sources(results)}."
+        f"Each value is a mean over {study_text.units(results)}{tuned}. Its 95% confidence "
+        f"interval allows for {_sources(results)}."
     )
 
 
-def differences_caption(results: Results, count: str = "the stated number of") -> str:
-    return (
-        f"Each difference is paired over {count} {_units(results)}, "
-        f"and its interval allows for {_sources(results)}. Each confidence level is above 95%, so "
-        "that the chance of any wrong interval, over all comparisons and all rounds of seeds, is "
-        f"at most 5%. A difference of less than {study_text.change(results, results.margin, '')} "
-        f"{study_text.unit(results)} counts as too small to matter."
+def differences_caption(results: Results) -> str:
+    margin = f"{study_text.change(results, results.margin, '')} {results.metric.unit}"
+    caption = (
+        f"Each difference is paired over the stated number of {study_text.units(results)}, and its "
+        f"interval allows for {_sources(results)}. Each confidence level is above 95%, so that the "
+        "chance of any wrong interval, over all comparisons and rounds of seeds, is at most 5%. "
+        f"A difference of less than {margin} counts as too small to matter."
     )
+    if any(arm.fit for arm in results.arms):
+        caption += " The intervals allow for the error in finding each best learning rate."
+    if results.folds:
+        caption += (
+            " They are widened for the training examples that the folds share (Nadeau and Bengio), "
+            "so more data would narrow them, and more folds hardly do."
+        )
+    if not results.rivals:
+        caption += " They say nothing of another data set, size, optimizer or length of training."
+    if results.split == "validation":
+        caption += (
+            " The validation split also chose the learning rates, so take final figures from "
+        )
+        caption += "a report on the test split."
+    return caption
 
 
 def _of_devices(results: Results, kinds: list[str]) -> str:
@@ -124,10 +143,6 @@ def _of_devices(results: Results, kinds: list[str]) -> str:
     )
 
 
-def _units(results: Results) -> str:
-    return "folds" if results.folds else "seeds"
-
-
 def _sources(results: Results) -> str:
     if results.covers_examples or results.folds:
         return f"the choice of seeds and of {results.split} examples"
@@ -138,7 +153,7 @@ def _of_arm(results: Results, arm: ArmResult) -> Iterator[str]:
     if arm.collapsed:
         yield (
             f"{arm.name} collapsed in {arm.collapsed} of {len(arm.values)} "
-            f"{_units(results)}: it diverged, or fell far behind its others."
+            f"{study_text.units(results)}: it diverged, or fell far behind its others."
         )
     lost = [f"seed {trial.seed} ({trial.status})" for trial in arm.trials if trial.value is None]
     if lost or not arm.trials:

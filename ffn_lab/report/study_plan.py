@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from ffn_lab.errors import either
 from ffn_lab.report import study_text
 from ffn_lab.store.results import Gap
-from ffn_lab.store.study import ArmPlan, DryRun, Plan, Proposal
+from ffn_lab.store.study import ArmPlan, DryRun, Grouping, Plan, Proposal
 from ffn_lab.system.console import counted, duration, in_bytes, say, short, show_table, warn
 
 
@@ -21,7 +21,7 @@ def show(proposal: Proposal, reused: Mapping[str, int]) -> DryRun:
     if plan.checks:
         passes = "pass" if plan.screening else "passes"
         say(f"{either(plan.challengers, 'and')} {passes} the checks: {', '.join(plan.checks)}.")
-    say(f"Devices: {proposal.device}, {counted(jobs, 'training run')} at a time")
+    say(f"Devices: {proposal.machine.device}, {counted(jobs, 'training run')} at a time")
     header = [word, "width", "parameters", "FLOPs", "steps", "learning rates", "time per run"]
     show_table(header, [_row(arm, plan) for arm in plan.arms])
     if plan.arms[0].rung:
@@ -48,8 +48,7 @@ def show(proposal: Proposal, reused: Mapping[str, int]) -> DryRun:
             f"It also adds seeds until every comparison is decided. If every {word} needs all "
             f"{plan.rounds[-1].seeds}, expect {duration(plan.longest_seconds(jobs, reused))}."
         )
-    named = {arm.config.data.dataset for arm in plan.arms}
-    needs = [each for name, each in proposal.needs.items() if name in named]
+    needs = proposal.needs
     downloads = {name: size for each in needs for name, size in each.downloads.items()}
     fetched, disk = sum(downloads.values()), in_bytes(plan.estimated_bytes())
     if needs:
@@ -61,16 +60,34 @@ def show(proposal: Proposal, reused: Mapping[str, int]) -> DryRun:
         )
     else:
         say(f"It needs about {disk} of disk, and has nothing more to download.")
+    for line in group_lines(proposal.machine.groups):
+        say(line)
     return DryRun(
         trials=trials,
         estimated_seconds=seconds,
         download_bytes=fetched,
         disk_bytes=plan.estimated_bytes(),
+        why=plan.why,
         arms=plan.arms,
     )
 
 
-def _sizes_table(plan: Plan, jobs: int, reused: Mapping[str, int]) -> study_text.Table:
+def group_lines(groups: Mapping[str, Grouping]) -> list[str]:
+    said = []
+    if sizes := [group.size for group in groups.values() if group.size > 1]:
+        said.append(
+            f"Up to {max(sizes)} runs that differ only in seed, learning rate and weight decay "
+            "train as one group, and each is given its share of the group's time."
+        )
+    for reason in dict.fromkeys(group.reason for group in groups.values() if group.reason):
+        arms = [name for name, group in groups.items() if group.reason == reason]
+        said.append(f"Each run of {either(arms, 'and')} trains alone, because {reason}.")
+    return said
+
+
+def _sizes_table(
+    plan: Plan, jobs: int, reused: Mapping[str, int]
+) -> tuple[list[str], list[list[str]]]:
     sizes: dict[str, list[ArmPlan]] = {}
     for arm in plan.arms:
         sizes.setdefault(arm.rung.label if arm.rung else "", []).append(arm)
@@ -89,7 +106,7 @@ def _sizes_table(plan: Plan, jobs: int, reused: Mapping[str, int]) -> study_text
 
 
 def verdicts_at(size: str, plan: Plan, gaps: Sequence[Gap]) -> str:
-    lines = [f"Verdicts at {size}, by the difference in {plan.split} {plan.metric}:"]
+    lines = [f"Verdicts at {size}, by the difference in {plan.split} {plan.metric.label}:"]
     for (i, j), gap in zip(plan.contrasts, gaps, strict=True):
         ours, theirs = plan.arms[i].rung, plan.arms[j].rung
         if ours and theirs and ours.label == size:

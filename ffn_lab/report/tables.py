@@ -1,4 +1,4 @@
-"""Rows of text as Markdown, LaTeX and CSV, in which a user's text stays text."""
+"""Rows of text as Markdown and CSV, in which a user's text stays text."""
 
 import csv
 import html
@@ -11,20 +11,6 @@ from ffn_lab.store.answers import Classified, Continued, Estimated, Predictions
 from ffn_lab.store.run import Scores
 
 _FORMULA = re.compile(r"\s*[=+\-@](?<!^-)|-(?![\d.]+\Z)")  # A class may be named -1.
-_LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "×": r"$\times$",
-    "−": "$-$",
-    "–": "--",
-    "±": r"$\pm$",
-    "†": r"$^\dagger$",
-    "µ": r"$\mu$",
-}
 
 
 def scores(values: Scores) -> str:
@@ -59,52 +45,17 @@ def rounded(cell: object, digits: int = 8) -> object:
     return float(f"{cell:.{digits}g}") if isinstance(cell, float) else cell
 
 
-def markdown(header: list[str], rows: list[list[str]], caption: str = "") -> str:
-    def line(cells: list[str]) -> str:
-        escaped = (re.sub(r"([\\`*_\[\]|])", r"\\\1", html.escape(c, quote=False)) for c in cells)
-        return f"| {' | '.join(escaped)} |\n"
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    first, *others = (f"| {' | '.join(map(as_markdown, cells))} |\n" for cells in (header, *rows))
+    return first + "|---" * len(header) + "|\n" + "".join(others)
 
-    table = line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))
-    return f"{table}\n{caption}\n" if caption else table
+
+def as_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]|])", r"\\\1", html.escape(text, quote=False))
 
 
 def code_block(text: str) -> str:
     return textwrap.indent(text, "    ")
-
-
-def latex(header: list[str], rows: list[list[str]], caption: str) -> str:
-    note = (
-        rf"\multicolumn{{{len(header)}}}{{p{{0.9\linewidth}}}}{{\footnotesize {_tex(caption)}}} \\"
-    )
-    return "\n".join([*_tabular(header, rows), note, r"\end{tabular}", ""])
-
-
-def latex_float(header: list[str], rows: list[list[str]], caption: str, label: str) -> str:
-    """It spans the page, whether that has one column or two."""
-    lines = [r"\begin{table*}[t]", rf"\caption{{{_tex(caption)}}}", rf"\label{{{label}}}"]
-    lines += [r"\smallskip\centering\footnotesize\setlength{\tabcolsep}{4pt}"]
-    lines += [r"\renewcommand{\arraystretch}{1.2}"]
-    return "\n".join([*lines, *_tabular(header, rows), r"\end{tabular}", r"\end{table*}", ""])
-
-
-def latex_figure(path: str, caption: str, label: str) -> str:
-    lines = [r"\begin{figure}[t]", r"\centering", rf"\includegraphics{{{path}}}"]
-    lines += [rf"\caption{{{_tex(caption)}}}", rf"\label{{{label}}}"]
-    return "\n".join([*lines, r"\end{figure}", ""])
-
-
-def _tabular(header: list[str], rows: list[list[str]]) -> list[str]:
-    def line(cells: list[str]) -> str:
-        # The empty group keeps a leading [ or * from being read as part of the \\ before it.
-        escaped = " & ".join(map(_tex, cells))
-        return ("{}" if escaped.startswith(("[", "*")) else "") + escaped + r" \\"
-
-    start = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
-    return [start, r"\hline", line(header), r"\hline", *map(line, rows), r"\hline"]
-
-
-def _tex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
 
 
 def comma_separated(header: list[str], rows: Sequence[Sequence[object]]) -> str:

@@ -1,6 +1,6 @@
 """The tasks with known answers: a picture and a sentence for each."""
 
-from pathlib import Path
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
@@ -9,8 +9,8 @@ from ffn_lab.config.kinds import TaskName
 from ffn_lab.errors import either
 from ffn_lab.report import figures
 from ffn_lab.report.block_names import readable
-from ffn_lab.store import files
-from ffn_lab.store.results import Quantity, TaskResult
+from ffn_lab.report.document import Picture, Section
+from ffn_lab.store.results import Quantity, Results, TaskResult
 
 
 class Wording(NamedTuple):
@@ -107,12 +107,16 @@ def figure(result: TaskResult) -> Figure:
     return drawn
 
 
-def write(path: Path, results: list[TaskResult] | None) -> list[tuple[Wording, str, bytes]]:
-    """Saves the pictures, and returns what a page shows of each task."""
-    sections = []
-    for result in results or ():
-        drawn, name = figure(result), path / "figures" / result.task
-        files.write_bytes(name.with_suffix(".png"), png := figures.png(drawn))
-        files.write_bytes(name.with_suffix(".pdf"), figures.saved(drawn, "pdf"))
-        sections.append((WORDS[result.task], sentence(result), png))
-    return sections
+def picture(result: TaskResult) -> Picture:
+    words = WORDS[result.task]
+    caption = f"{words.title}. {words.method} The intervals are 95% intervals over the seeds."
+    return Picture(result.task, figure(result), caption)
+
+
+def sections(results: Results) -> Iterator[Section]:
+    """Of --why."""
+    for result in results.tasks or ():
+        yield Section(f"Why: {WORDS[result.task].title.lower()}", sentence(result), picture(result))
+    if results.tasks:
+        note = "The block is tiny and alone in these tasks, so they give a clue and not a proof."
+        yield Section("", f"{note} All of their runs are in the folder why/.", is_detail=True)

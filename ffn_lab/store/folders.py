@@ -18,8 +18,9 @@ from pydantic import Field, TypeAdapter
 from ffn_lab.config import Config, settings, yaml_text
 from ffn_lab.errors import InputError, first_line
 from ffn_lab.store import files, migrations
-from ffn_lab.store.base import FORMAT, Record, Stored
+from ffn_lab.store.base import FORMAT, Json, Record, Stored
 from ffn_lab.store.run import (
+    Fingerprints,
     MetricsLine,
     Outcome,
     Parts,
@@ -33,7 +34,9 @@ from ffn_lab.store.study import Plan, Speeds, Stamp
 
 _Line = TypeVar("_Line", bound=Record)
 _OUTCOME: TypeAdapter[Outcome] = TypeAdapter(Annotated[Outcome, Field(discriminator="status")])
-_PARTS, _STAMP = TypeAdapter(SplitParts), TypeAdapter(Stamp)
+_PARTS, _STAMP, _SPEC = TypeAdapter(SplitParts), TypeAdapter(Stamp), TypeAdapter(DataSpec)
+_FINGERPRINTS = TypeAdapter(Fingerprints)
+_Record = TypeVar("_Record")
 _TRAINED_ON = "trained_on.npy"
 _LOGS: dict[type[Record], str] = {MetricsLine: "metrics.jsonl", ProbeLine: "probes.jsonl"}
 
@@ -81,6 +84,9 @@ class Folder:
     def has_begun(self) -> bool:
         return (self.path / self.MARKER).is_file()
 
+    def _optional(self, name: str, kind: TypeAdapter[_Record]) -> _Record | None:
+        return files.read_record(self.path / name, kind) if (self.path / name).exists() else None
+
     def check_unused(self) -> None:
         files.check_writable(self.path, "--workdir")
         for kind in (RunFolder, StudyFolder):
@@ -122,7 +128,7 @@ _OUR_NAMES = (
     *("trials", "results.json", "results.csv", "results.md", "results.tex", "report.html"),
     *("study.yaml", "figures", "probes.jsonl", "inspect.html", "inspect.json", "parts.json"),
     *("tokenizer.json", "units.csv", "trained_on.npy", "trained_on.json", "trained_on"),
-    *("plugin_outputs.json", "speeds.json", "leaderboard.json", "why"),
+    *("fingerprints.json", "speeds.json", "leaderboard.json", "why"),
 )
 
 
@@ -161,8 +167,7 @@ class RunFolder(Folder):
         return settings.validate(migrations.with_earlier_choices(stored, self.path / "data.json"))
 
     def spec(self) -> DataSpec | None:
-        path = self.path / "data.json"
-        return files.read_record(path, TypeAdapter(DataSpec)) if path.exists() else None
+        return self._optional("data.json", _SPEC)
 
     def write_trained_on(self, hashes: np.ndarray | None) -> None:
         """The sorted hashes of all that the model trains on, or was trained on before."""
@@ -187,23 +192,27 @@ class RunFolder(Folder):
         files.write_record(self.path / "summary.json", summary)
 
     def summary(self) -> Outcome | None:
-        path = self.path / "summary.json"
-        return files.read_record(path, _OUTCOME) if path.exists() else None
+        return self._optional("summary.json", _OUTCOME)
 
     def write_parts(self, parts: Mapping[SplitName, Parts]) -> None:
         content = SplitParts(splits=dict(parts)).as_json()
         files.write_text(self.path / "parts.json", files.to_json(content, indent=None) + "\n")
 
     def parts(self) -> dict[SplitName, Parts]:
-        path = self.path / "parts.json"
-        return files.read_record(path, _PARTS).splits if path.exists() else {}
+        return found.splits if (found := self._optional("parts.json", _PARTS)) else {}
 
     def write_stamp(self, stamp: Stamp) -> None:
         files.write_record(self.path / "trial.json", stamp)
 
     def stamp(self) -> Stamp | None:
-        path = self.path / "trial.json"
-        return files.read_record(path, _STAMP) if path.exists() else None
+        return self._optional("trial.json", _STAMP)
+
+    def write_fingerprints(self, found: Fingerprints) -> None:
+        text = files.to_json(found.as_json(), indent=None)
+        files.write_text(self.path / "fingerprints.json", text + "\n")
+
+    def fingerprints(self) -> Fingerprints:
+        return self._optional("fingerprints.json", _FINGERPRINTS) or Fingerprints()
 
     def forget_summary(self) -> None:
         with files.writing(self.path):
@@ -277,12 +286,21 @@ class StudyFolder(Folder):
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
+    def earlier_results(self, plan: Plan, split: SplitName) -> Json | None:
+        """What a finished study stored, if an earlier method decided it."""
+        places = (self.path, self.path / split) if plan.by_earlier_method else ()
+        for place in places:
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                found: Json = json.loads((place / "results.json").read_bytes())
+                if (found["status"], found["split"]) == ("finished", split):
+                    return found
+        return None
+
     def write_speeds(self, speeds: Speeds) -> None:
         files.write_record(self.path / "speeds.json", speeds)
 
     def speeds(self) -> Speeds:
-        path = self.path / "speeds.json"
-        return files.read_record(path, TypeAdapter(Speeds)) if path.exists() else Speeds()
+        return self._optional("speeds.json", TypeAdapter(Speeds)) or Speeds()
 
     def trial(self, name: str) -> RunFolder:
         return RunFolder(self.path / "trials" / name)

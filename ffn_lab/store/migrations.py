@@ -12,6 +12,7 @@ from ffn_lab.config import id_names, settings
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
 from ffn_lab.store.base import FORMAT, Json
+from ffn_lab.system.names import CATALOGUE
 
 # Settings had no format's number before format 5. Stored ones name every key, and so all of these.
 _ALWAYS_STORED = {
@@ -19,7 +20,8 @@ _ALWAYS_STORED = {
     *("data.train_examples", "data.label_noise", "data.permute_pixels", "data.augment"),
     *("data.shift", "data.flip", "data.erase", "data.mixup"),
 }
-_PLUGINS_BEFORE_FORMAT_6 = {"model.guess_roles": True, "model.keep_plugin_biases": True}
+# Settings of formats 6 and 7, which were on before those.
+_SWITCHES = ("guess_roles", "keep_plugin_biases")
 
 
 def read_settings(path: Path) -> Settings:
@@ -34,16 +36,33 @@ def read_settings(path: Path) -> Settings:
 
 def of_settings(found: Mapping[str, object]) -> Mapping[str, object]:
     """Those that a user wrote, and those of today's format, come back as they are."""
-    if "data.keep_repeats" in found or not found.keys() >= _ALWAYS_STORED:
+    is_before_6 = "data.keep_repeats" not in found
+    if not (found.keys() >= _ALWAYS_STORED and (is_before_6 or "model.guess_roles" in found)):
         return found
     upgraded = dict(found if "model.multiple_of" in found else _before_format_5(found))
     # Before format 6, the outer folders of images were always the classes.
     dataset = Path(str(found["data.dataset"]))
-    if dataset.is_absolute() and dataset.is_dir() and not found.get("data.target"):
+    if is_before_6 and dataset.is_absolute() and dataset.is_dir() and not found.get("data.target"):
         upgraded["data.outer_classes"] = found.get("model.stem") != "tokens"
-    if settings.validate(upgraded).model.plugin_parts:
-        upgraded |= _PLUGINS_BEFORE_FORMAT_6
-    return upgraded
+    rules = [name for name in _SWITCHES if upgraded.pop(f"model.{name}", is_before_6)]
+    model, has_files = (
+        settings.validate(upgraded).model,
+        any(k.startswith("plugins.") for k in found),
+    )
+    rules = rules if model.plugin_parts else []
+    # Before format 8, a plug-in could take the name moe, and have an argument `depth` of its own.
+    rules += ["own_moe"] if has_files and "moe" in model.all_blocks else []
+    if has_files or any(name not in CATALOGUE for _, name in model.plugin_parts):
+        rules.append("own_depth")
+    return upgraded | ({settings.EARLIER_RULES: rules} if rules else {})
+
+
+def without_switches(tree: Any) -> Any:
+    """A part of a stored study.yaml. The arms in its plan keep what those settings said."""
+    if not isinstance(tree, Mapping):
+        return tree
+    kept = (key for key in tree if key.lower().removeprefix("model.") not in _SWITCHES)
+    return {key: without_switches(tree[key]) for key in kept}
 
 
 def _before_format_5(found: Mapping[str, object]) -> Mapping[str, object]:
@@ -88,10 +107,22 @@ def of_record(content: Json, path: Path) -> Json:
     _check_format(content["format"], path)
     if path.name != "study.json" or content["format"] == FORMAT:
         return content
-    plan = _plan(content, path.parent) if content["format"] < 6 else content
-    if content["format"] < 7:  # A challenge had one block.
-        plan = plan | {"challengers": [*filter(None, [plan.get("challenger")])]}
-    return plan | {"format": FORMAT}
+    return _plan(content, path.parent) | {"format": FORMAT}
+
+
+def of_results(stored: Json, anew: Json) -> Json:
+    """What an earlier method found, with today's results for the fields that it did not have."""
+    limits = {"rate": "seeds", "unchecked": None}
+    stored = json.loads(
+        json.dumps(stored),
+        object_hook=lambda o: o | {"limit": limits[o["limit"]]} if o.get("limit") in limits else o,
+    )
+    kept = ("status", "seeds", "seeds_added_later", "max_seeds", "differences", "rivals", "laws")
+    found = anew | {key: stored[key] for key in kept if key in stored}
+    found["arms"] = [ours | its for ours, its in zip(anew["arms"], stored["arms"], strict=True)]
+    for challenger in found.get("challengers", ()):  # There was only one.
+        challenger["rivals"] = found.get("rivals") or []
+    return found | {"decided": stored.get("decided", "as stored")}
 
 
 def of_checkpoint(header: Json, path: Path) -> Json:
@@ -108,57 +139,40 @@ def _check_format(version: object, where: object) -> None:
 
 
 def _plan(plan: Json, folder: Path) -> Json:
-    rounds = plan.get("looks", plan.get("rounds"))
-    if plan["format"] == 1:
-        # All of the 5% went to the first seeds, and later ones got what a study keeps back today.
-        rounds = [{"seeds": plan["first_seeds"], "alpha": 0.05}]
-        if plan["seeds"] > plan["first_seeds"]:
-            rounds.append({"seeds": plan["seeds"], "alpha": 0.008})
+    version = plan["format"]
+    rounds = plan.get("looks") or plan.get("rounds") or [{"seeds": plan["seeds"], "alpha": 0.03}]
+    is_earlier, seeds = version < 6 or "published" in plan, []
     for arm in plan["arms"]:
-        found = dict(of_settings(settings.flatten(arm["config"])))
-        data = next((folder / "trials" / arm["folder"]).glob("*/data.json"), None)
-        arm["config"] = settings.validate(with_earlier_choices(found, data))
-        arm |= _from_trials(folder / "trials" / arm["folder"])
-    return plan | {"rounds": rounds, "published": _published(folder, rounds)}
+        found, trials = (
+            dict(of_settings(settings.flatten(arm["config"]))),
+            folder / "trials" / arm["folder"],
+        )
+        arm["config"] = settings.validate(
+            with_earlier_choices(found, next(trials.glob("*/data.json"), None))
+        )
+        if is_earlier:
+            seeds.append(_fix_learning_rate(arm, trials))
+    if is_earlier:  # Today's method might go on where that one stopped.
+        rounds = [each for each in rounds if each["seeds"] <= min(seeds, default=0)] or rounds[:1]
+    if version < 7:  # A challenge had one block.
+        plan["challengers"] = [*filter(None, [plan.get("challenger")])]
+    return plan | {
+        "rounds": rounds,
+        "by_earlier_method": is_earlier,
+        "why": "--why" in plan["command"],
+    }
 
 
-def _from_trials(folder: Path) -> Json:
-    """One seed chose an arm's learning rate. A plan of format 1 does not say what its data was."""
-    found: Json = {}
-    points, best, seeds = [], None, 0
-    for path in sorted(folder.glob("*/data.json")):
-        name = path.parent.name
-        if name.startswith("lr"):  # It checked a winner, and `_published` has the outcome.
-            continue
-        config = settings.validate(read_settings(path.with_name("config.yaml")))
-        point = config.train.learning_rate, config.train.weight_decay
-        if not config.data.fold:
-            found["data_fingerprint"] = _json(path)["fingerprint"]
-        if not name.startswith("tune_"):
-            best, seeds = point, seeds + (not config.data.fold)
-        elif _json(path.with_name("summary.json")).get("status") in ("finished", "diverged"):
-            points.append(point)
-    if best:
-        found["settled"] = {"points": sorted(points), "best": best, "seeds": seeds}
-    return found
-
-
-def _published(folder: Path, rounds: list[Json] | None) -> Json:
-    """Before format 6, verdicts came from other trials than today's, so they are read as stored."""
-    differences, rivals = {}, {}
-    for path in (folder / "results.json", folder / "test" / "results.json"):
-        try:
-            results = _json(path)
-        except ValueError:  # `report` writes it again.
-            continue
-        if results.get("status") == "finished":
-            limits = {"rate": "seeds", "unchecked": None}
-            differences[results["split"]] = [
-                gap | {"limit": limits[gap["limit"]]} if gap.get("limit") in limits else gap
-                for gap in results["differences"]
-            ]
-            rivals[results["split"]] = results.get("rivals", [])
-    return {"rounds": len(rounds or ()), "differences": differences, "rivals": rivals}
+def _fix_learning_rate(arm: Json, trials: Path) -> int:
+    """Before format 6, one seed chose it for all the others. It returns how many those are."""
+    seeds = sorted(
+        path.parent for start in ("", "fold_0_") for path in trials.glob(f"{start}seed_*/data.json")
+    )
+    if seeds:
+        train = settings.validate(read_settings(seeds[0] / "config.yaml")).train
+        arm |= {"learning_rates": [train.learning_rate], "weight_decays": [train.weight_decay]}
+        arm["data_fingerprint"] = _json(seeds[0] / "data.json")["fingerprint"]  # Format 1 had none.
+    return len(seeds)
 
 
 def _json(path: Path) -> Any:

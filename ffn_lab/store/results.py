@@ -17,7 +17,7 @@ TrialStatus = Literal["finished", "diverged", "failed", "interrupted", "missing"
 class TrialResult(Record):
     folder: str
     seed: int
-    fold: int | None
+    fold: int | None = None
     learning_rate: float
     weight_decay: float
     status: TrialStatus
@@ -159,7 +159,7 @@ class Rival(Record):
 
 
 class Challenger(Record):
-    """One of several, which were screened."""
+    """Several are screened first."""
 
     name: str
     confirmed: bool  # Whether it was among the best, and so went on to meet the rivals.
@@ -267,7 +267,6 @@ class Results(Stored):
     budget: Budget | None
     data_cautions: list[str]
     folds: int | None
-    tunes_each_fold: bool = False  # Otherwise all folds share the first one's learning rate.
     seeds: int  # The most that any arm has.
     seeds_added_later: int
     max_seeds: int | None  # With --seeds=auto.
@@ -279,6 +278,8 @@ class Results(Stored):
     seeds_on_different_devices: list[int] = Field(default_factory=list)
     covers_examples: bool  # Whether the intervals allow for the choice of held-out examples.
     other_rates_tried: bool  # Otherwise one seed chose each arm's learning rate.
+    # If so: whether that method's verdicts stand as they were stored, or today's has decided anew.
+    decided: Omitted[Literal["as stored", "anew"]] = None
     command: str
     shared_settings: dict[str, JsonValue]
     differing_settings: dict[str, list[JsonValue]]  # One value an arm.
@@ -288,9 +289,8 @@ class Results(Stored):
     rivals: Omitted[list[Rival]] = None
     laws: Omitted[list[ArmLaw]] = None
     ladder: Omitted[LadderName] = None
-    challenger: Omitted[str] = None  # If there is only one.
     challengers: Omitted[list[Challenger]] = None
-    screening_seeds: Omitted[list[int]] = None  # Of each of their rounds.
+    screening_seeds: Omitted[list[int]] = None  # Of each round, if there was a screening.
     checks: Omitted[list[str]] = None
     leaderboard: Omitted[Leaderboard] = None
     tasks: Omitted[list[TaskResult]] = None  # Of a task's own study, or of --why.

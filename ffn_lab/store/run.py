@@ -1,5 +1,6 @@
 """What a run records: its scores, its logs and its summary."""
 
+import enum
 import math
 from typing import Annotated, Literal, get_args
 
@@ -9,9 +10,41 @@ from ffn_lab.errors import InputError, either
 from ffn_lab.store.base import Omitted, Real, Record, Stored
 
 SplitName = Literal["train", "validation", "test"]
-Metric = Literal["accuracy", "rmse", "loss", "bits_per_byte"]
 SPLITS: tuple[SplitName, ...] = get_args(SplitName)
 BlockKind = Literal["feedforward", "token_mixing"]
+
+
+class Metric(enum.StrEnum):
+    """What models are judged by. Each value names a field of `Scores`."""
+
+    ACCURACY = "accuracy"
+    RMSE = "rmse"
+    LOSS = "loss"
+    BITS_PER_BYTE = "bits_per_byte"
+
+    @property
+    def sign(self) -> int:
+        """1 if more is better."""
+        return 1 if self is Metric.ACCURACY else -1
+
+    @property
+    def scale(self) -> int:
+        """The factor with which it is shown."""
+        return 100 if self is Metric.ACCURACY else 1
+
+    @property
+    def label(self) -> str:
+        return "RMSE" if self is Metric.RMSE else self.replace("_", " ")
+
+    @property
+    def unit(self) -> str:
+        """Of a difference, as it is shown."""
+        return {"accuracy": "points", "rmse": "target units", "loss": "nats"}.get(self, self.label)
+
+    def margin(self, target_deviation: float) -> float:
+        """The largest difference that is usually too small to matter."""
+        margins = {"accuracy": 0.002, "rmse": 0.002 * target_deviation, "loss": 0.01}
+        return float(f"{margins.get(self, 0.005):.2g}")
 
 
 def split_name(name: str) -> SplitName:
@@ -38,7 +71,7 @@ class Scores(Record):
     def merit(self, metric: Metric) -> tuple[float, ...]:
         """Higher is better. The loss settles a tie in accuracy."""
         loss = self.loss if math.isfinite(self.loss) else math.inf
-        return (self.accuracy or 0.0, -loss) if metric == "accuracy" else (-loss,)
+        return (self.accuracy or 0.0, -loss) if metric is Metric.ACCURACY else (-loss,)
 
 
 class Parts(Record):
@@ -54,6 +87,14 @@ class SplitParts(Stored):
     """parts.json."""
 
     splits: dict[SplitName, Parts]
+
+
+class Fingerprints(Stored):
+    """fingerprints.json: how a run knows its plug-ins again."""
+
+    graph: Omitted[str] = None
+    code: Omitted[str] = None  # Of the lab and the libraries that traced it.
+    outputs: Omitted[list[list[Real]]] = None  # Of model.keras.
 
 
 class MetricsLine(Record):

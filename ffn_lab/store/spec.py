@@ -87,14 +87,14 @@ class DataSpec(Record):
     @property
     def metric(self) -> Metric:
         """The score that a model of this data is judged by."""
-        return "loss" if self.tokens else "accuracy" if self.classes else "rmse"
+        return Metric.LOSS if self.tokens else Metric.ACCURACY if self.classes else Metric.RMSE
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
         """All that it can be judged by."""
         if self.tokens:
-            return "loss", "accuracy", "bits_per_byte"
-        return "loss", self.metric
+            return Metric.LOSS, Metric.ACCURACY, Metric.BITS_PER_BYTE
+        return Metric.LOSS, self.metric
 
     @property
     def input_names(self) -> list[str]:

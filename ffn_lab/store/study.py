@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, JsonValue
 
 from ffn_lab.config import Config, settings
 from ffn_lab.config.kinds import TaskName
-from ffn_lab.store.base import Json, Omitted, Record, Stored
+from ffn_lab.store.base import Omitted, Record, Stored
 from ffn_lab.store.run import Metric, Size, SplitName
 
 UNITS = {"params": "parameters", "active": "active parameters", "flops": "FLOPs"}
@@ -42,22 +42,6 @@ class Timing(Record):
     compile_seconds: float = 0.0  # Part of the setup, which each fold needs again.
 
 
-class Settled(Record):
-    """The learning rate that one seed chose for an arm, whose other seeds trained at that alone."""
-
-    points: list[tuple[float, float]]  # Those that it tried, as learning rate and weight decay.
-    best: tuple[float, float]
-    seeds: int
-
-
-class Published(Record):
-    """Conclusions that stand as they were stored, for each split. See `Results` for their keys."""
-
-    rounds: int  # They cover so many.
-    differences: dict[SplitName, list[Json]]
-    rivals: dict[SplitName, list[Json]]
-
-
 class Computation(Record):
     """What a model with a plug-in computes."""
 
@@ -82,7 +66,6 @@ class _Arm(Record):
     code_digest: str = ""  # Of the lab and its libraries. All of its trials have run that code.
     computation: Omitted[Computation] = None
     rung: Omitted[Rung] = None
-    settled: Omitted[Settled] = None
 
 
 class ArmPlan(Timing, Size, _Arm):
@@ -138,7 +121,7 @@ class Plan(Stored):
     question: str
     definition: dict[str, JsonValue]
     written: dict[str, JsonValue] = Field(default_factory=dict)  # The same, without the flags.
-    command: list[str]
+    command: list[str] = Field(default_factory=list)
     dataset: str
     data_cautions: list[str] = Field(default_factory=list)
     metric: Metric
@@ -147,7 +130,6 @@ class Plan(Stored):
     budget: tuple[str, int | None] | None  # With repeats, each has its own amount.
     contrasts: list[tuple[int, int]]  # (arm, baseline)
     folds: int | None = None
-    tunes_each_fold: bool = False  # Otherwise the first fold's search serves them all.
     rounds: list[Round]
     arms: list[ArmPlan]
     ladder: Omitted[LadderName] = None
@@ -155,13 +137,10 @@ class Plan(Stored):
     challengers: list[str] = Field(default_factory=list)  # Each meets all the other arms.
     screening: list[Halving] = Field(default_factory=list)  # If there are several.
     checks: Omitted[list[str]] = None  # Those that the challengers' blocks have passed.
-    published: Omitted[Published] = None
     task: Omitted[TaskName] = None  # Then it reports that task's figure for each block.
     absent: dict[str, str] = Field(default_factory=dict)  # Why a block cannot take part in it.
-
-    @property
-    def asks_why(self) -> bool:
-        return "--why" in self.command
+    why: bool = False  # Whether the three tasks follow it.
+    by_earlier_method: bool = False  # Then one seed chose each arm's one learning rate.
 
     @property
     def least_seeds(self) -> int:
@@ -169,10 +148,6 @@ class Plan(Stored):
         return max(
             round_.seeds for round_ in self.rounds if round_ is self.rounds[0] or not round_.is_auto
         )
-
-    @property
-    def sign(self) -> int:
-        return 1 if self.metric == "accuracy" else -1
 
     @property
     def plugins(self) -> dict[str, str]:
@@ -192,6 +167,14 @@ class Plan(Stored):
         pairs = ((self.arms[i].name, self.arms[j].name) for i, j in self.contrasts)
         contrasts = [(places[a], places[b]) for a, b in pairs if a in places and b in places]
         return self.model_copy(update={"arms": arms, "contrasts": contrasts})
+
+    def within(self, hours: float, jobs: int) -> Self:
+        """The sizes that fit even if every comparison needs all its seeds, or else the smallest."""
+        for amount in sorted({arm.rung.amount for arm in self.arms if arm.rung}, reverse=True):
+            cut = self.only([arm for arm in self.arms if arm.rung and arm.rung.amount <= amount])
+            if cut.longest_seconds(jobs, {}) <= 3600 * hours:
+                break
+        return cut
 
     def smallest(self, line: str) -> ArmPlan:
         return next(arm for arm in self.arms if arm.line == line)
@@ -316,6 +299,13 @@ class Stamp(Stored):
     device: Omitted[str] = None  # CPU, or the GPU's model.
 
 
+class Grouping(NamedTuple):
+    """How many of an arm's trials train as one group, on one kind of device."""
+
+    size: int = 1
+    reason: str | None = None  # Why it cannot train in groups.
+
+
 class Machine(Record):
     """What a machine, or a cluster of them, offers a study."""
 
@@ -324,6 +314,23 @@ class Machine(Record):
     gpus: int
     # For each kind of device, a hash of it, the code that trains and the libraries' versions.
     builds: frozenset[str]
+    device: str = ""  # In words.
+    model: str = ""  # CPU, or the GPU's model.
+    node: str = ""
+    groups: dict[str, Grouping] = Field(default_factory=dict)  # By the arms' names.
+    cautions: list[str] = Field(default_factory=list)
+    misfit: str | None = None  # Why it cannot hold the largest model.
+    pace: float = 1.0  # A trial's time on it, over the plan's estimate.
+    precision: str = "float32"  # What `auto` means on it.
+
+    def fitted(self, plan: Plan) -> Plan:
+        """A new plan that was made on another machine."""
+        arms = []
+        for arm in plan.arms:
+            if arm.config.train.precision == "auto":
+                arm = arm.with_settings({"train.precision": self.precision})
+            arms.append(arm.model_copy(update={"trial_seconds": arm.trial_seconds * self.pace}))
+        return plan.model_copy(update={"arms": arms})
 
 
 class Needs(Record):
@@ -338,10 +345,10 @@ class Proposal(Record):
 
     plan: Plan
     machine: Machine
-    device: str
-    overview: list[str]
-    needs: dict[str, Needs] = Field(default_factory=dict)  # By the value of `data.dataset`.
-    is_outline: bool = False  # Whether it was planned without its text, which is yet to be read.
+    overview: list[str] = Field(default_factory=list)
+    needs: list[Needs] = Field(
+        default_factory=list
+    )  # If its text is yet to be downloaded and read.
 
 
 class DryRun(Record):
@@ -350,4 +357,5 @@ class DryRun(Record):
     estimated_seconds: float
     download_bytes: int
     disk_bytes: int
+    why: bool = Field(False, exclude=True)
     arms: list[ArmPlan]

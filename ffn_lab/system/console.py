@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Container
 from types import TracebackType
 from typing import Self
 
@@ -42,11 +43,11 @@ def short(value: float) -> str:
     return f"{value:.3g}"
 
 
-def show_table(header: list[str], rows: list[list[str]], left: int = 1) -> None:
-    """Print a table whose first `left` columns are text and whose others are numbers."""
+def show_table(header: list[str], rows: list[list[str]], text: Container[int] = (0,)) -> None:
+    """Print a table whose `text` columns hold words, and whose others hold numbers."""
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(header):
-        table.add_column(title, justify="left" if index < left else "right", overflow="fold")
+        table.add_column(title, justify="left" if index in text else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
     width = None if sys.stdout.isatty() else 400

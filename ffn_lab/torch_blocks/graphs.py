@@ -16,10 +16,9 @@ from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 
-from ffn_lab.backend import torch_private
+from ffn_lab.backend import notes, torch_private
+from ffn_lab.backend.tensors import Shape
 from ffn_lab.errors import TranslationError, first_line
-from ffn_lab.layers import notes
-from ffn_lab.layers.parts import Shape
 from ffn_lab.system import plugins
 from ffn_lab.system.plugins import Line
 from ffn_lab.torch_blocks import operations

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from ffn_lab.layers.parts import Shape, Tensor
+from ffn_lab.backend.tensors import Shape, Tensor
 from ffn_lab.torch_blocks.norms import Axes
 
 

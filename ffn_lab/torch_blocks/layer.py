@@ -12,11 +12,11 @@ import tensorflow as tf
 import torch
 from keras import ops
 
+from ffn_lab.backend import notes
+from ffn_lab.backend.tensors import Shape, Tensor
 from ffn_lab.errors import InputError, TranslationError, first_line
-from ffn_lab.layers import notes
-from ffn_lab.layers.parts import Shape, Tensor
 from ffn_lab.system import plugins
-from ffn_lab.torch_blocks import comparison, graphs, operations, running, tensors
+from ffn_lab.torch_blocks import graphs, operations, running, tensors
 from ffn_lab.torch_blocks.graphs import Graph, Step
 
 _OF_KERAS = ("name", "dtype", "trainable")
@@ -224,9 +224,6 @@ class TorchBlock(keras.layers.Layer):
             tensor.data = held[name]
         state = module.state_dict()
         return state, {name: tensor for name, tensor in held.items() if name not in state}
-
-    def compare_with_pytorch(self, vocabulary: int) -> None:
-        comparison.check(self, vocabulary)
 
     def weight_roles(self) -> list[Any]:
         return self._declared("weight_roles")

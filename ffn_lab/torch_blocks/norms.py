@@ -6,7 +6,7 @@ from typing import Any
 
 from keras import ops
 
-from ffn_lab.layers.parts import Shape, Tensor
+from ffn_lab.backend.tensors import Shape, Tensor
 
 Axes = int | Sequence[int] | None
 

@@ -13,8 +13,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from ffn_lab.layers import parts
-from ffn_lab.layers.parts import Tensor
+from ffn_lab.backend.tensors import Tensor, gelu, on_rows
 from ffn_lab.torch_blocks import indexing, norms
 
 Table = dict[str, Callable[..., Any]]
@@ -58,7 +57,7 @@ def _matmul(x: Tensor, y: Tensor) -> Tensor:
     if len(y.shape) == 1:
         return ops.squeeze(_matmul(x, ops.expand_dims(y, -1)), -1)
     if len(y.shape) == 2:
-        return parts.on_rows(lambda rows: ops.matmul(rows, y), x)
+        return on_rows(lambda rows: ops.matmul(rows, y), x)
     return ops.matmul(x, y) if len(x.shape) > 1 else ops.einsum("i,...ij->...j", x, y)
 
 
@@ -115,9 +114,7 @@ ARITHMETIC: Table = {
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
     "maximum": _sharing_ties(ops.maximum),
     "minimum": _sharing_ties(ops.minimum),
-    "gelu": lambda x, approximate="none": parts.ACTIVATIONS[
-        "gelu" if approximate == "none" else "gelu_tanh"
-    ](x),
+    "gelu": lambda x, approximate="none": ops.gelu(x) if approximate == "tanh" else gelu(x),
     "leaky_relu": lambda x, slope=0.01: ops.where(x > 0, x, slope * x),
     "elu": _elu,
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),

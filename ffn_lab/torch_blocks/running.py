@@ -10,8 +10,7 @@ import torch
 from keras import ops
 from torch.fx import Node, map_arg
 
-from ffn_lab.layers import parts
-from ffn_lab.layers.parts import Tensor
+from ffn_lab.backend.tensors import Tensor, on_rows
 from ffn_lab.torch_blocks import operations
 from ffn_lab.torch_blocks.graphs import Graph, Step
 from ffn_lab.torch_blocks.tensors import dtype_of
@@ -36,7 +35,7 @@ def run(
         function, result = operations.TABLE[step.key], step.node.meta.get("val")
         args, options = map_arg((step.node.args, step.options), values.__getitem__)
         if dense := dense_of(step):
-            return _as_in_pytorch(parts.on_rows(dense, args[0]), result)
+            return _as_in_pytorch(on_rows(dense, args[0]), result)
         if step.key in operations.DRAWS:
             shape = ops.shape(args[0]) if ops.is_tensor(args[0]) else args[0]
             drawn = draw(lambda seed: function(*args, **options, shape=shape, seed=seed))

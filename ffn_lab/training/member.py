@@ -32,7 +32,7 @@ def is_due(step: int, every: int | None, train: TrainConfig) -> bool:
 
 
 def selecting_metric(config: Config, data: Dataset) -> Metric:
-    return data.spec.metric if config.train.select_by == "auto" else config.train.select_by
+    return data.spec.metric if config.train.select_by == "auto" else Metric(config.train.select_by)
 
 
 @dataclass
@@ -164,7 +164,7 @@ class Member:
         left = (total - step) * self.position.training_seconds / step
         fit = f"acc {log.accuracy.mean():.1%}" if spec.classes else f"rmse {rmse(loss, spec):.4g}"
         if best := self.position.best:
-            form = ".1%" if spec.metric == "accuracy" else ".4g"
+            form = ".1%" if spec.metric is Metric.ACCURACY else ".4g"
             fit += f"  validation {best.value(spec.metric):{form}}"
         speed = f"{self.examples_per_second:,.0f} examples/s"
         if self.tokens_per_second:

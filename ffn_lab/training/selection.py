@@ -35,7 +35,7 @@ class Selection:
 
     def noted(self, merits: Merits, step: int, rows: np.ndarray) -> Merits:
         """With this step's rows, and without the earlier steps that lead in no view."""
-        gains = rows[1] if self._metric == "accuracy" else -rows[0]
+        gains = rows[1] if self._metric is Metric.ACCURACY else -rows[0]
         merits = merits | {str(step): gains.tolist()}
         kept = {str(step), *(self._leader(merits, view) for view in self._views)}
         return {key: value for key, value in merits.items() if key in kept}

@@ -15,12 +15,11 @@ from typing import Any, NamedTuple, TypeVar, cast
 import keras
 import tensorflow as tf
 
-from ffn_lab.backend import matmuls, pfor_private
+from ffn_lab.backend import matmuls, notes, pfor_private
 from ffn_lab.backend.devices import Devices
+from ffn_lab.backend.notes import Notes
 from ffn_lab.config import Config
 from ffn_lab.data.images.augment import Augmentation
-from ffn_lab.layers import notes
-from ffn_lab.layers.notes import Notes
 from ffn_lab.models import builder, whole
 from ffn_lab.store.spec import DataSpec
 from ffn_lab.training import optimizers, splitting

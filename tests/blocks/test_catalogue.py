@@ -15,10 +15,8 @@ from ffn_lab.backend.pfor_private import vectorized
 from ffn_lab.errors import InputError
 from ffn_lab.layers import registry
 from ffn_lab.models import builder
-from ffn_lab.studies.define import digests
-from ffn_lab.system import plugins
+from ffn_lab.plugins import checks, fingerprints, loading
 from ffn_lab.system.names import CATALOGUE, PUBLISHED
-from ffn_lab.tools import block_checks
 from tests.blocks.built import TEXT, Sample, assert_agrees, config
 from tests.support import ROOT, TINY
 
@@ -28,7 +26,7 @@ FOLDER = ROOT / "ffn_lab" / "blocks"
 @pytest.fixture(autouse=True)
 def without_other_plugins():
     yield
-    plugins.load([])
+    loading.load([])
 
 
 def copy_of(name, folder, old="", new=""):
@@ -66,12 +64,12 @@ def test_a_file_is_short_and_its_copy_is_a_plugin_that_takes_its_place(name, tmp
     assert {each for each in used if each.startswith("ffn_lab")} <= public
     assert "from ffn_lab" not in text
     published = Sample(name)
-    plugins.load([file := copy_of(name, tmp_path)])
-    assert [part.name for part in plugins.registered([file])] == [name]
+    loading.load([file := copy_of(name, tmp_path)])
+    assert [part.name for part in loading.registered([file])] == [name]
     copied = Sample(name)
     assert type(published.block) is PUBLISHED[name] is not type(copied.block)
     np.testing.assert_array_equal(copied(copied.x), published(published.x))
-    plugins.load([])
+    loading.load([])
     assert type(Sample(name).block) is PUBLISHED[name]
 
 
@@ -109,11 +107,11 @@ def test_a_bad_argument_is_refused_with_its_cause(name, arguments, cause):
 @pytest.mark.slow
 def test_a_trial_with_a_namesake_has_another_identity(tmp_path):
     chosen = config("leaky_relu2")
-    published = digests.computation(chosen, TEXT, [])
-    plugins.load(files := [copy_of("leaky_relu2", tmp_path, "= 0.5", "= 0.4")])
-    assert digests.computation(chosen, TEXT, files).graph != published.graph
-    assert list(digests.plugins_used(chosen, files)) == ["copy.py"]
-    assert digests.plugins_used(config("xielu"), files) == {}
+    published = fingerprints.computation(chosen, TEXT, [])
+    loading.load(files := [copy_of("leaky_relu2", tmp_path, "= 0.5", "= 0.4")])
+    assert fingerprints.computation(chosen, TEXT, files).graph != published.graph
+    assert list(fingerprints.files_used(chosen.model, files)) == ["copy.py"]
+    assert fingerprints.files_used(config("xielu").model, files) == {}
 
 
 @pytest.mark.slow
@@ -141,7 +139,7 @@ def test_a_run_never_opens_as_its_namesake(tmp_path):
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_a_block_passes_the_checks_of_a_challenge(name):
     chosen = config(name)
-    assert "µP" in block_checks.run(chosen.model, TEXT, chosen.train)
+    assert "µP" in checks.run(chosen, TEXT, in_a_challenge=True).checks
 
 
 @pytest.mark.slow

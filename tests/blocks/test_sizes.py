@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ffn_lab.models import builder, cost, params
-from ffn_lab.studies.define.sizes import matching
+from ffn_lab.studies import matching
 from ffn_lab.system.names import CATALOGUE
 from tests.blocks.built import CONTEXT, TEXT, VOCABULARY, config
 

@@ -1,5 +1,7 @@
 """Sizing arms to one budget."""
 
+import functools
+
 import keras
 import pytest
 
@@ -8,11 +10,12 @@ from ffn_lab.config import precedence
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder, cost
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.studies.define.sizes import matching
+from ffn_lab.studies import matching
 
 SPEC = DataSpec(name="toy", input_shape=(28, 28, 1), classes=tuple("0123456789"))
+MEASURE = functools.partial(cost.measure, spec=SPEC)
 ARMS = {
-    name: (precedence.resolve({"model.name": name, "model.depth": 1}).model, SPEC)
+    name: (precedence.resolve({"model.name": name, "model.depth": 1}).model, MEASURE)
     for name in ("mlp", "residual", "mixer")
 }
 
@@ -53,7 +56,9 @@ def test_an_arm_that_differs_only_in_its_block_keeps_the_baselines_width():
     shared = {"model.name": "residual", "model.width": 32, "model.depth": 4}
     changes = {"relu": {"model.activation": "relu"}}
     changes |= {block: {"model.block": block} for block in ("swiglu", "own_swiglu", "none")}
-    arms = {name: (precedence.resolve(shared | own).model, SPEC) for name, own in changes.items()}
+    arms = {
+        name: (precedence.resolve(shared | own).model, MEASURE) for name, own in changes.items()
+    }
     models, target = matching.match(arms, "params", "first", dict.fromkeys([*arms][1:], "relu"))
     widths = [model.width for model in models.values()]
     assert widths[:3] == [32] * 3 and widths[3] > 32
@@ -83,7 +88,10 @@ def test_a_block_that_halves_its_units_also_builds_at_other_widths():
             return self.down(gate * up)
 
     plain = ARMS["residual"][0].at_width(44)
-    arms = {"ffn": (plain, SPEC), "mine": (plain.model_copy(update={"block": "in_halves"}), SPEC)}
+    arms = {
+        "ffn": (plain, MEASURE),
+        "mine": (plain.model_copy(update={"block": "in_halves"}), MEASURE),
+    }
     mine = matching.match_blocks(arms, "params", may_lead=False)[0]["mine"]
     sizes = [cost.measure(mine.at_width(width), SPEC).params for width in range(44, 49)]
     assert sizes == sorted(sizes)

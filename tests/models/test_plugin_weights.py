@@ -12,12 +12,12 @@ from ffn_lab.errors import InputError
 from ffn_lab.models import builder, cost, params, uses
 from ffn_lab.models.decoding import Decoder
 from ffn_lab.models.layouts import Layout
+from ffn_lab.plugins import loading
 from ffn_lab.probes.taps import Anatomy
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.system import plugins
-from ffn_lab.tools.describe import describe
 from ffn_lab.training import optimizers
 from ffn_lab.training.stacks import Stacks
+from ffn_lab.use.describe import describe
 from tests.models.plugged import SWIGLUS, TEXT, Block, config
 from tests.support import ROOT
 
@@ -238,7 +238,7 @@ def test_a_plugin_has_biases_where_the_built_in_block_has():
 
 
 def test_the_example_block_has_two_parameters_more_than_its_rival():
-    plugins.load([ROOT / "examples" / "star_block.py"])
+    loading.load([ROOT / "examples" / "star_block.py"])
     star, plain = (cost.measure(config(block).model, TEXT).params for block in ("star", "ffn"))
     assert star == plain + 2
 
@@ -248,7 +248,7 @@ def test_a_bias_that_is_asked_for_with_a_1_stays():
 
 
 def test_the_settings_of_a_stored_run_keep_its_biases_and_the_roles_by_shape():
-    weights = described("as_fused", guess_roles=True, keep_plugin_biases=True)[1]
+    weights = described("as_fused", earlier_rules=["guess_roles", "keep_plugin_biases"])[1]
     fans = [(w["role"], w["fan_in"], w["fan_out"]) for w in weights.values()]
     assert fans == [("hidden", 16 * 64, 2), ("hidden", 64, 16), ("vector", 1, 16)]
 

@@ -1,7 +1,5 @@
 """Under `model.zero_branch`, a block starts by adding nothing and can learn, or is known not to."""
 
-from types import SimpleNamespace
-
 import keras
 import numpy as np
 import pytest
@@ -11,8 +9,8 @@ from keras import ops
 from ffn_lab import layers
 from ffn_lab.config import Config
 from ffn_lab.models import builder
+from ffn_lab.plugins import checks
 from ffn_lab.system.names import CATALOGUE
-from ffn_lab.tools import checks
 from tests.models.plugged import TEXT, Block, config
 
 
@@ -111,7 +109,7 @@ def test_however_a_block_ends_it_adds_nothing_or_is_known_not_to(case):
     block, y, steepest = first_pass(model)
     assert 0 < steepest < 100  # A norm of zeros would have a slope of 1,000.
     is_causal = case != "batch norm"
-    unreached = is_causal and checks.check_plugins(Config(model=model), SimpleNamespace(spec=TEXT))
+    unreached = is_causal and checks.run(Config(model=model), TEXT).unreached
     assert np.any(y) == (zeroed is None) == bool(unreached)
     own = {name: getattr(block, name) for name in ("up", *block.names)}
     is_zero = {

@@ -13,9 +13,8 @@ from scipy.special import expit
 from ffn_lab import api, cli
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder
-from ffn_lab.studies.run import commands
 from tests.pretrained.made_up import UNITS, WIDTH, llama
-from tests.support import ROOT, InThisProcess, snapshot, verses
+from tests.support import ROOT, in_this_process, snapshot, verses
 
 IDS = np.arange(24, dtype="int32").reshape(2, 12)
 
@@ -146,7 +145,7 @@ def test_a_swapped_in_plugin_imitates_the_layer_and_alone_is_fine_tuned(finished
 
 @pytest.mark.slow
 def test_a_checkpoint_and_its_edit_are_arms_of_a_study(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(commands, "LocalExecutor", InThisProcess)
+    in_this_process(monkeypatch)
     api.edit(*source, drop=1, workdir=tmp_path / "dropped")
     arms = {"whole": source[0], "dropped": tmp_path / "dropped"}
     study = {"arms": {name: {"model.init_from": str(own)} for name, own in arms.items()}}

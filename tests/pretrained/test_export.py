@@ -18,7 +18,7 @@ from ffn_lab.models import builder
 from ffn_lab.pretrained import families, folding, traits, written_tokenizers
 from ffn_lab.store.folders import RunFolder
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.tools import export_hf
+from ffn_lab.use import export_hf
 from tests.pretrained.made_up import language_config, language_run, llama
 from tests.support import snapshot, verses
 

@@ -15,7 +15,7 @@ from ffn_lab.config import given, settings
 from ffn_lab.errors import InputError
 from ffn_lab.pretrained import architectures
 from ffn_lab.pretrained.repository import Repository
-from ffn_lab.studies.define import definition
+from ffn_lab.studies import study_file
 from ffn_lab.studies.run import resuming
 from ffn_lab.system import hub, network
 from tests import made_up
@@ -111,12 +111,14 @@ def test_an_arm_that_joins_a_study_gets_the_studys_commit(site, tmp_path):
     def study(*rates):
         arms = {str(rate): {"train.learning_rate": rate} for rate in rates}
         tree = {"base": {"model.init_from": TINY}, "arms": arms}
-        return definition.from_tree(tmp_path / "study.yaml", tree, {})
+        return study_file.parsed("study", tree, {}, is_stored=False)
 
     first = site.commit(version(tmp_path, 1))
-    plan = made_up.plan({arm.name: settings.as_settings(arm.config) for arm in study(1, 2).arms})
+    plan = made_up.plan(
+        {arm.name: settings.as_settings(arm.config) for arm in study(1, 2).models()}
+    )
     site.commit(version(tmp_path, 2))
-    grown = resuming._like_stored(study(1, 2, 3), plan).arms[2].config
+    grown = resuming._like_stored(study(1, 2, 3), plan).models()[2].config
     assert grown.model.init_from == grown.data.tokens == f"{TINY}@{first}"
 
 

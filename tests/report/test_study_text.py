@@ -6,6 +6,7 @@ import pytest
 
 from ffn_lab.report import study_text
 from ffn_lab.store.results import ArmResult, Difference, Results
+from ffn_lab.store.run import Metric
 
 
 def all_pairs(metric, means, detectable):
@@ -17,7 +18,7 @@ def all_pairs(metric, means, detectable):
         verdict = verdict if abs(gap) > detectable else "no detectable difference"
         differences.append(Difference(arm=arm, baseline=baseline, mean=gap, verdict=verdict))
     arms = [ArmResult.model_construct(name=name, mean=mean) for name, mean in means.items()]
-    study = {"metric": metric, "dataset": "d", "split": "test", "folds": None, "seeds": 5}
+    study = {"metric": Metric(metric), "dataset": "d", "split": "test", "folds": None, "seeds": 5}
     return Results.model_construct(**study, arms=arms, differences=differences)
 
 

@@ -6,12 +6,12 @@ import pytest
 
 from ffn_lab import api
 from ffn_lab.errors import InputError, RunError
-from ffn_lab.store.study import Machine
+from ffn_lab.report import study_plan
+from ffn_lab.store.study import Grouping, Machine
 from ffn_lab.studies.decide import results
 from ffn_lab.studies.decide.state import next_trials
-from ffn_lab.studies.run import grouping
-from ffn_lab.studies.run.executors import LostError, local, scheduling, worker
-from ffn_lab.studies.run.grouping import Grouping
+from ffn_lab.studies.run.executors import LostError, local, scheduling
+from ffn_lab.studies.run.executors.launch import Launch
 from tests import made_up
 
 ARMS, BEST = {"a": {}, "b": {"model.depth": 3}}, {"a": 0.8, "b": 0.9}
@@ -63,10 +63,10 @@ def test_a_trial_that_ends_its_group_fails_alone(calm, tmp_path, error):
 
 def test_the_plan_says_which_arms_train_singly_and_why():
     groups = {"a": Grouping(32), "b": Grouping(1, "it has experts"), "c": Grouping()}
-    together, alone = grouping.lines(groups)
+    together, alone = study_plan.group_lines(groups)
     assert "Up to 32 runs" in together
     assert alone == "Each run of b trains alone, because it has experts."
-    assert grouping.lines({"c": Grouping()}) == []
+    assert study_plan.group_lines({"c": Grouping()}) == []
 
 
 @pytest.mark.parametrize("together", [0, -1, 129, 2.5, "many", "", True, None])
@@ -77,24 +77,23 @@ def test_a_size_that_is_no_size_is_refused_before_any_work(together):
 
 @pytest.mark.parametrize(("size", "jobs", "workers"), [(32, None, 2), (1, None, 1), (32, 1, 1)])
 def test_small_arms_take_turns_on_a_gpu_and_compile_at_once(monkeypatch, size, jobs, workers):
-    calls = []
+    compiled = {}
 
-    def call(self, function, *_):
-        calls.append((self, function))
-        answers = {
-            worker.survey: Machine(jobs=1, threads=1, gpus=1, builds=[]),
-            worker.groups: dict.fromkeys(ARMS, Grouping(size)),
-        }
-        (future := Future()).set_result(answers.get(function))
+    def call(self, method, *arguments):
+        if method in ("compile_ahead", "run_group"):
+            arm = arguments[0] if method == "compile_ahead" else arguments[0][0][0].arm
+            compiled.setdefault(self, set()).add(arm.name)
+        machine = Machine(jobs=1, threads=1, gpus=1, builds=[])
+        (future := Future()).set_result({"machine": machine, "groups": groups}.get(method))
         return future
 
     monkeypatch.setattr(local.Process, "call", call)
     monkeypatch.setattr(local.cards, "memory", lambda: 80 * 2**30)
     monkeypatch.setattr(local.environment, "usable_cores", lambda: 16)
     monkeypatch.setattr(local.environment, "BYTES_A_JOB", 1)
-    executor, plan = local.LocalExecutor(worker.Launch(())), made_up.plan(ARMS)
-    assert executor.survey(plan, jobs).jobs == executor.jobs == workers
+    groups, plan = dict.fromkeys(ARMS, Grouping(size)), made_up.plan(ARMS)
+    executor = local.LocalExecutor(local.Process(Launch(jobs=jobs)))
+    assert executor.set_up(plan).jobs == executor.jobs == workers
     of_b = [(trial, None) for trial in next_trials(plan, {}) if trial.arm.name == "b"]
     assert len(executor.start(of_b)[0]) == min(size, len(of_b))
-    ahead = [process for process, function in calls if function is worker.compile_ahead]
-    assert ahead[1:] == [calls[-1][0]] if workers == 2 else not ahead
+    assert sorted(map(sorted, compiled.values())) == [["a"], ["b"]][-workers:]

@@ -1,7 +1,6 @@
 """A study over sizes, on made-up scores."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,12 +9,12 @@ from benchmarks import verdicts, worlds
 from ffn_lab.errors import InputError
 from ffn_lab.report import ladder_text, study_report
 from ffn_lab.store.results import Difference
+from ffn_lab.studies import ladders, study_file
+from ffn_lab.studies import sizes as sizing
 from ffn_lab.studies.decide import ladder, results
 from ffn_lab.studies.decide.observed import Observed
 from ffn_lab.studies.decide.state import StudyState, next_trials
 from ffn_lab.studies.decide.stats import Reading
-from ffn_lab.studies.define import definition
-from ffn_lab.studies.define.sizes import ladders, parsing
 from tests import made_up
 
 CALM, USUAL = worlds.World(1e-4, (worlds.bowl(0.002),)), worlds.World()
@@ -211,12 +210,13 @@ def test_the_sizes_run_in_order_and_each_verdict_is_printed_as_it_comes(tmp_path
     "text", ["params:50k,params:200k", " 200K; Params: 50k,", ["50000", 2e5], "0.05m,2e5"]
 )
 def test_sizes_as_people_type_them(text):
-    assert parsing.parse(text) == ("params:50000", "params:200000")
+    rungs = sizing.rungs(sizing.parse(text), "none", (), None)
+    assert [(rung.kind, rung.amount) for rung in rungs] == [("params", 50000), ("params", 200000)]
 
 
 def test_a_bare_size_counts_what_the_studys_budget_does():
-    study = definition.read(definition.locate("experts"), {}, {"sizes": "200k"})
-    assert study.options.sizes == ("active:200000",)
+    study = study_file.read(study_file.locate("experts"), {"sizes": "200k"})
+    assert [(rung.kind, rung.amount) for rung in study.rungs] == [("active", 200000)]
 
 
 @pytest.mark.parametrize(
@@ -236,4 +236,4 @@ def test_a_bare_size_counts_what_the_studys_budget_does():
 def test_a_ladder_that_makes_no_sense_is_refused(keys, cause):
     tree = {"arms": {"a": {}, "b": {"model.block": "swiglu"}}} | keys
     with pytest.raises(InputError, match=cause):
-        definition.from_tree(Path("mine.yaml"), tree, {})
+        study_file.parsed("mine", tree, {}, is_stored=False)

@@ -4,19 +4,21 @@ import contextlib
 import os
 import pickle
 import signal
-import time
 from collections import Counter
-from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from ffn_lab import api
+from ffn_lab.config import RuntimeConfig
 from ffn_lab.errors import InputError, InterruptError, RunError
 from ffn_lab.store.files import WriteError
-from ffn_lab.store.study import Machine, Proposal
+from ffn_lab.store.study import Machine
 from ffn_lab.studies.decide import observed, results, state
 from ffn_lab.studies.decide.state import next_trials
-from ffn_lab.studies.run.executors import local, worker
+from ffn_lab.studies.run.executors import local
+from ffn_lab.studies.run.executors.launch import Launch
+from ffn_lab.studies.run.executors.process import Process
 from ffn_lab.system import environment
 from ffn_lab.system.resuming import advised
 from tests import made_up
@@ -69,42 +71,36 @@ def test_each_job_gets_its_own_gpus(monkeypatch):
     assert local.gpus_for(0, 0, 1) is None
 
 
-def test_a_second_worker_loads_while_the_first_one_plans(tmp_path, monkeypatch):
-    plan, loaded = made_up.plan(ARMS), tmp_path / "loaded"
+@pytest.mark.parametrize(("is_dry", "workers"), [(False, 2), (True, 1)])
+def test_other_workers_start_while_the_first_one_plans(monkeypatch, is_dry, workers):
+    class Idle(Launch):
+        def work(self, method):
+            pass
 
-    def propose(*_):
-        for _ in range(600):
-            if loaded.exists():
-                machine = Machine(jobs=2, threads=1, gpus=0, builds=[])
-                return Proposal(plan=plan, machine=machine, device="CPU", overview=[])
-            time.sleep(0.1)
-        raise RunError("No other worker has started.")
-
-    monkeypatch.setattr(worker, "propose", propose)
-    monkeypatch.setattr(worker, "groups", lambda *_: {})
-    monkeypatch.setattr(worker, "registered", lambda _: loaded.touch())
     monkeypatch.setattr(environment, "cpu_jobs", lambda _: 3)
-    with contextlib.closing(local.LocalExecutor(worker.Launch(()))) as executor:
-        executor.propose(SimpleNamespace(arms=plan.arms, is_outline=False), [], 2)
-        assert executor.jobs == 2
+    before = set(psutil.Process().children())
+    with contextlib.closing(local.LocalExecutor(Process(Idle(jobs=2)))) as executor:
+        executor.expect(RuntimeConfig(), is_dry=is_dry)
+        new = set(psutil.Process().children()) - before
+        assert sum("popen_loky" in " ".join(child.cmdline()) for child in new) == workers - 1
 
 
 def test_an_arm_stays_with_its_process_and_a_dead_one_is_replaced(tmp_path, monkeypatch):
     """Real processes on two GPUs. Their trials only say where they ran."""
 
-    def where(launch, group, size):
-        if group[0][0].learning_rate == 0.003:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
+    class Telling(Launch):
+        def work(self, method, first, *_):
+            if method != "run_group":
+                return Machine(jobs=2, threads=1, gpus=2, builds=[]) if method == "machine" else {}
+            if first[0][0].learning_rate == 0.003:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(worker, "run_group", where)
-    monkeypatch.setattr(worker, "groups", lambda *_: {})
-    monkeypatch.setattr(worker, "survey", lambda *_: Machine(jobs=2, threads=1, gpus=2, builds=[]))
     plan = made_up.plan(ARMS)
     a1, dying, a2, b1, _, b2 = ((trial, tmp_path) for trial in next_trials(plan, {}))
-    with contextlib.closing(local.LocalExecutor(worker.Launch(()))) as executor:
-        executor.survey(plan, None)
+    with contextlib.closing(local.LocalExecutor(Process(Telling()))) as executor:
+        executor.set_up(plan)
         futures = [executor.start([job])[1] for job in (a1, b1)]
         of_a, of_b = (future.result() for future in futures)
         assert (of_a[1], of_b[1]) == ("0", "1")

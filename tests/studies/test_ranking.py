@@ -58,7 +58,7 @@ def written(tmp_path_factory):
 
 def test_the_page_shows_ties_and_a_block_that_diverged(written):
     board = Leaderboard.model_validate_json((written / "leaderboard.json").read_bytes())
-    _, rows = leaderboard.table(board)
+    rows = leaderboard.table(board).rows
     assert [row[:2] for row in rows] == [["1–2", "a"], ["1–2", "a"], ["3", ""], ["none", ""]]
     # The lead is a quarter of the gain from 16 times the compute.
     assert board.blocks[0].compute_multiplier.value == pytest.approx(2, rel=0.15)

@@ -18,6 +18,7 @@ from ffn_lab.store.study import Stamp
 from ffn_lab.studies.decide import results
 from ffn_lab.studies.decide.state import next_trials
 from ffn_lab.studies.run.executors import LostError, scheduling
+from ffn_lab.studies.run.executors.launch import Launch
 from ffn_lab.studies.run.executors.remote import archives, host, inputs
 from ffn_lab.studies.run.executors.remote.placement import Layout, Node, Pairing
 from tests import made_up, nodes
@@ -214,9 +215,9 @@ def test_small_inputs_travel_and_large_ones_have_to_be_there(tmp_path, monkeypat
 def test_a_node_with_another_library_is_refused_before_it_loads_anything():
     node = host.Host(uses_gpus=False)
     assert "keras has the version" in str(
-        node.examine(None, {"keras": "2.0"}, None, inputs.Inputs())
+        node.examine({"keras": "2.0"}, None, inputs.Inputs(), Launch(), 1)
     )
-    assert isinstance(node.run(None, None, 1, None)[1], LostError)
+    assert isinstance(node.run(None, 1, None)[1], LostError)
 
 
 def test_no_address_makes_the_lab_start_a_cluster_and_each_refusal_has_a_remedy(monkeypatch):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -208,9 +207,9 @@ def test_a_crash_is_not_taken_for_a_bad_learning_rate():
 
 @pytest.mark.parametrize("world", ["quiet", "steep", "cliff"])
 def test_equal_arms_rarely_get_a_winner(world):
-    """benchmarks/verdicts.py has the whole table."""
-    (share,) = verdicts.simulate(verdicts.two_arms, world, 100, seed=1).values()
-    assert 100 * share <= scipy.stats.binom.ppf(0.99, 100, 0.05)
+    """A true rate of 10% would pass once in a thousand. benchmarks/verdicts.py has the table."""
+    (share,) = verdicts.simulate(verdicts.two_arms, world, 300, seed=1).values()
+    assert share <= 0.05
 
 
 def test_auto_finds_a_gap_of_two_standard_deviations():

@@ -8,8 +8,7 @@ import tensorflow as tf
 from ffn_lab import api
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder
-from ffn_lab.system import plugins
-from ffn_lab.tools import block_checks
+from ffn_lab.plugins import checks, loading
 from tests.models.plugged import TEXT, config
 from tests.support import TINY
 
@@ -94,14 +93,14 @@ def test_a_run_is_refused(tmp_path, capfd, line, message):
     ],
 )
 def test_a_challenges_checks_point_at_the_users_code(tmp_path, line, message):
-    plugins.load(plugin(tmp_path, line))
+    loading.load(plugin(tmp_path, line))
     with pytest.raises(InputError, match=f"(?s){message}"):
-        block_checks.run(config("faulty").model, TEXT)
+        checks.run(config("faulty"), TEXT, in_a_challenge=True)
 
 
 @pytest.mark.parametrize("test", ["> 20", "< 100", "% 2"])
 def test_a_branch_on_a_size_is_never_frozen(tmp_path, test):
-    plugins.load(plugin(tmp_path, f"if x.shape[1] {test}: h = -h"))
+    loading.load(plugin(tmp_path, f"if x.shape[1] {test}: h = -h"))
     block = builder.feedforwards(builder.build_core(config("faulty").model, TEXT, seed=0))[0].branch
     assert block(tf.ones((1, 3, 16))).shape == (1, 3, 16)
     with pytest.raises(InputError, match="depend on the number of examples or tokens"):
@@ -141,4 +140,4 @@ def test_what_a_graph_would_lose_is_refused(tmp_path, made, line, message):
 @pytest.mark.parametrize("arguments", ["config", "width, mult=4"])
 def test_a_constructor_must_take_the_width_and_the_hidden_size(tmp_path, arguments):
     with pytest.raises(InputError, match=r"line 10 .*as Faulty\(width, hidden\)"):
-        plugins.load(plugin(tmp_path, "pass", FILE.replace("width, hidden):", f"{arguments}):")))
+        loading.load(plugin(tmp_path, "pass", FILE.replace("width, hidden):", f"{arguments}):")))

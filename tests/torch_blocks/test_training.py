@@ -14,7 +14,8 @@ from torch import nn
 from ffn_lab import api, layers
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder, cost, params
-from ffn_lab.tools import block_checks, groups
+from ffn_lab.plugins import checks
+from ffn_lab.runs import groups
 from ffn_lab.training.state import load_weights
 from tests.models.plugged import TEXT, config
 from tests.support import ROOT, TINY, ready, take_steps, verses
@@ -166,7 +167,10 @@ def test_zero_branch_zeroes_the_last_linear_map_that_runs():
 
 
 def test_a_memory_passes_a_challenges_checks_and_trains_in_groups():
-    assert block_checks.run(config("pkm").model, TEXT)[:2] == ["shape", "agreement with PyTorch"]
+    assert checks.run(config("pkm"), TEXT, in_a_challenge=True).checks[:2] == [
+        "shape",
+        "agreement with PyTorch",
+    ]
     _, run, _ = ready({"model.block": "pkm"})
     assert groups._why_singly(run) is None
 

@@ -2,7 +2,7 @@
 
 import keras
 
-from ffn_lab.torch_blocks import comparison
+from ffn_lab.plugins import against_pytorch
 from ffn_lab.torch_blocks.layer import layer_class
 
 VOCABULARY = 11
@@ -16,5 +16,5 @@ def built(module_class, shape=(3, 6, 8), hidden=32, **arguments):
 
 
 def largest_gap(block, modes=(False, True)):
-    found = (comparison.differences(block, VOCABULARY, training=mode) for mode in modes)
+    found = (against_pytorch.differences(block, VOCABULARY, training=mode) for mode in modes)
     return max((gap if gap == gap else 1.0, name) for each in found for name, gap in each.items())

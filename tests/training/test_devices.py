@@ -14,9 +14,9 @@ from ffn_lab import cli
 from ffn_lab.backend import devices
 from ffn_lab.config import RuntimeConfig, precedence
 from ffn_lab.errors import InputError
+from ffn_lab.runs import train
+from ffn_lab.runs.session import Session
 from ffn_lab.store.folders import RunFolder
-from ffn_lab.tools import train
-from ffn_lab.tools.session import Session
 from ffn_lab.training import cluster
 from tests.support import ROOT, TINY, verses
 

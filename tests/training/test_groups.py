@@ -15,11 +15,12 @@ from ffn_lab.backend.pfor_private import NotVectorizableError
 from ffn_lab.config import RuntimeConfig, precedence
 from ffn_lab.errors import InterruptError
 from ffn_lab.layers.attention import plain_attention
+from ffn_lab.models import builder
+from ffn_lab.plugins import loading
+from ffn_lab.runs import finishing, groups, train
+from ffn_lab.runs import session as sessions
 from ffn_lab.store.folders import RunFolder
-from ffn_lab.system import plugins
 from ffn_lab.system.names import REGISTERED
-from ffn_lab.tools import finishing, groups, train
-from ffn_lab.tools import session as sessions
 from ffn_lab.training import batches, checkpoints, cluster, fused_attention
 from ffn_lab.training.trainer import Trainer
 from tests.support import ROOT, TINY, metrics, verses
@@ -184,7 +185,8 @@ def test_fused_attention_is_checked_at_the_groups_batch_and_then_used(tmp_path, 
     (run,) = prepared(TINY | text | {"train.precision": "bfloat16", "train.optimizer": "adamw"})
     machine = run.session.cluster
     card = replace(machine, devices=replace(machine.devices, has_bfloat16=True))
-    trainer = sessions.new_trainer(run.config, run.data, run.cost, run.built(), card, 3)
+    built = builder.computing_in("bfloat16", run.built(), run.config.model, run.data.spec, 0)
+    trainer = Trainer(run.config, run.data.spec, card, built, trials=3)
     log = trainer.train(*sessions.first_batch(trainer, run.config, run.data))
     assert trainer.step.fused_attention.is_used and batches_seen == [3 * 32, 32]
     np.testing.assert_allclose(log.loss, np.log(len(run.data.spec.classes)), rtol=1e-4)
@@ -208,12 +210,18 @@ class Noisy(keras.layers.Layer):
     [
         ({"model.dropout": 0.1}, "it draws random numbers"),
         ({"model.block": "moe"}, "it has experts"),
-        ({"model.block": "noisy"}, "it draws random numbers"),
     ],
 )
-def test_a_model_that_cannot_be_vectorised_trains_singly(changes, reason, monkeypatch):
-    monkeypatch.setitem(REGISTERED["block"], "noisy", Noisy)
+def test_a_model_that_cannot_be_vectorised_trains_singly(changes, reason):
     assert groups.choose(*prepared(TINY | changes), 4, WORK) == (1, reason)
+
+
+def test_so_does_a_plug_in_whose_first_group_cannot_be_compiled(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(REGISTERED["block"], "noisy", Noisy)
+    runs = prepared(TINY | {"model.block": "noisy"}, [{"seed": seed} for seed in range(2)])
+    groups.execute(runs, folders := [RunFolder(tmp_path / name) for name in "ab"], 2)
+    assert "noisy train one at a time, because it draws random numbers" in capsys.readouterr().err
+    assert [folder.summary().together for folder in folders] == [1, 1]
 
 
 def test_a_group_that_does_not_fit_is_halved_and_says_so(alone, tmp_path, monkeypatch, capsys):
@@ -260,7 +268,7 @@ def test_the_size_follows_from_the_device_the_model_and_the_study(monkeypatch):
     ids=lambda changes: " ".join(map(str, changes.values())),
 )
 def test_the_presets_and_a_dense_plug_in_group(changes, tmp_path):
-    plugins.load([ROOT / "examples" / "star_block.py"])
+    loading.load([ROOT / "examples" / "star_block.py"])
     shared = TINY | changes
     if changes["model.name"] in ("llama", "transformer"):
         shared |= {"data.dataset": str(verses(tmp_path)), "model.context": 8, "model.heads": 2}

@@ -9,9 +9,9 @@ from ffn_lab.data import sources
 from ffn_lab.demos import coordinates
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder, params
+from ffn_lab.plugins import loading
+from ffn_lab.runs.session import Session
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.system import plugins
-from ffn_lab.tools.session import Session
 from ffn_lab.training import cluster, optimizers
 from tests.support import ROOT, ready, take_steps
 
@@ -29,7 +29,7 @@ def built(width, **changes):
 
 @pytest.mark.parametrize("block", ["swiglu", "moe", "star"])
 def test_first_sizes_and_rates_follow_the_published_table(block):
-    plugins.load([ROOT / "examples" / "star_block.py"])
+    loading.load([ROOT / "examples" / "star_block.py"])
     (_, narrow), (_, wide) = (built(w, **MUP, **{"model.block": block}) for w in (32, 128))
     expected = {"HIDDEN": (1 / 2, 1 / 4), "ROUTER": (1 / 4, 1 / 4)}  # For m = 4.
     for (_, base), (info, weight) in zip(narrow, wide, strict=True):
@@ -89,7 +89,7 @@ def test_the_coordinate_check_is_flat_only_under_mup(tmp_path):
     ],
 )
 def test_the_coordinate_check_is_flat_for_plugins_experts_and_other_stacks(changes):
-    plugins.load([ROOT / "examples" / "star_block.py"])
+    loading.load([ROOT / "examples" / "star_block.py"])
     small = {"data.dataset": "digits", "model.depth": 1, "train.batch_size": 16}
     if changes["model.name"] == "modern":
         small["data.dataset"] = str(sources.python_reference())

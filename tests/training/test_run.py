@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from ffn_lab import api, cli
 from ffn_lab.config import precedence
 from ffn_lab.errors import InputError
-from ffn_lab.tools import resolve
+from ffn_lab.runs import resolve
 from tests.support import (
     TINY,
     as_flags,

@@ -8,15 +8,16 @@ import pytest
 from ffn_lab import api
 from ffn_lab.config import DataConfig
 from ffn_lab.data import sources
+from ffn_lab.runs import finishing
 from ffn_lab.store.folders import RunFolder
-from ffn_lab.tools import finishing
+from ffn_lab.store.run import Metric
 from ffn_lab.training.selection import Selection
 from tests.support import TINY, load, metrics, shops, verses, write_table
 
 
 def chosen(data, metric, checkpoints):
     """The step and the rows that a trial reports, given each checkpoint's (3, rows) scores."""
-    selection, merits, loaded = Selection(data, metric), {}, []
+    selection, merits, loaded = Selection(data, Metric(metric)), {}, []
     for step, rows in enumerate(checkpoints):
         merits = selection.noted(merits, step, rows)
     place = {index: at for at, index in enumerate(data.validation.index)}

@@ -9,7 +9,7 @@ import pytest
 from ffn_lab import api, layers
 from ffn_lab.errors import InputError
 from ffn_lab.models.builder import Built
-from ffn_lab.tools import checks
+from ffn_lab.runs import memory
 from ffn_lab.training.trainer import Trainer
 from tests.processes import finish, launch
 from tests.support import TINY, as_flags, feed, metrics, ready, summary_of, take_steps, verses
@@ -56,7 +56,7 @@ def test_one_piece_is_in_memory_at_a_time():
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(checks.psutil, "virtual_memory", lambda: SimpleNamespace(total=10**6))
+    monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: SimpleNamespace(total=10**6))
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from ffn_lab.probes import diagnosis, health, routing
 from ffn_lab.probes.analysis import Sample
 from ffn_lab.probes.taps import Anatomy
 from ffn_lab.store.spec import DataSpec
-from ffn_lab.studies.define.sizes import matching
+from ffn_lab.studies import matching
 from ffn_lab.training import optimizers
 from tests.support import TINY, events, last_weights, metrics, ready, summary_of, take_steps
 
@@ -90,7 +90,8 @@ def test_by_default_a_token_costs_what_the_dense_block_does_and_the_router(argum
 
 
 def test_a_budget_matches_total_or_active_parameters_by_the_experts_width():
-    arms = {"dense": (llama(), TEXT), "moe": (llama(**MOE | {"model.block": "swiglu,moe"}), TEXT)}
+    models = {"dense": llama(), "moe": llama(**MOE | {"model.block": "swiglu,moe"})}
+    arms = {name: (model, lambda m: cost.measure(m, TEXT)) for name, model in models.items()}
     for kind in ("params", "active"):
         models, amount = matching.match(arms, kind, "first", {"moe": "dense"})
         size = cost.measure(models["moe"], TEXT)

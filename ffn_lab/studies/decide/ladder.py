@@ -54,7 +54,6 @@ def rivals(
     found = []
     # As with the verdicts, all of the trends share one chance of being false.
     alpha = (1 - rounds.KEPT_BACK) * rounds.ALPHA / max(1, len(gaps))
-    published = state.plan.published.rivals.get(split, []) if state.plan.published else []
     for (challenger, name, series), sizes in gaps.items():
         rival = Rival(name=name, challenger=challenger, series=series, sizes=sizes)
         pair = _Pair(state.lines[challenger, series], state.lines[name, series], split)
@@ -71,13 +70,6 @@ def rivals(
         if not lack:
             change = pair.gap_change(alpha)
             changes |= {"gap_change": change, "trend": _trend(sizes, change, state.plan.margin)}
-        for stored in published:
-            if (stored["challenger"], stored["name"], stored["series"]) == (
-                challenger,
-                name,
-                series,
-            ):
-                changes = {key: value for key, value in stored.items() if key != "sizes"}
         found.append(Rival.model_validate(dict(rival) | changes))
     return found
 
@@ -117,7 +109,7 @@ class _Pair:
 
         `costs` are logarithms. Its last axis has one for each time that they were measured.
         """
-        sign = self._plan.sign
+        sign = self._plan.metric.sign
         means = np.reshape(
             [np.mean([r.value for r in readings]) for readings in self._readings], (2, -1)
         )

@@ -43,12 +43,12 @@ def _reading(scores: Scores, parts: Parts | None, metric: Metric) -> Reading:
     value, pulls = scores.value(metric) or 0.0, None
     if parts:
         sums, labels = (
-            np.array(parts.correct if metric == "accuracy" else parts.loss),
+            np.array(parts.correct if metric is Metric.ACCURACY else parts.loss),
             np.array(parts.labels),
         )
-        if metric == "bits_per_byte":
+        if metric is Metric.BITS_PER_BYTE:
             sums, labels = sums / np.log(2), np.array(parts.text_bytes)
         pulls = (sums - labels * sums.sum() / labels.sum()) / labels.sum()
-        if metric == "rmse":  # The root's slope.
+        if metric is Metric.RMSE:  # The root's slope.
             pulls *= value / (2 * scores.loss or 1)
-    return Reading(value, pulls, scores.loss, (metric == "accuracy") / scores.examples)
+    return Reading(value, pulls, scores.loss, (metric is Metric.ACCURACY) / scores.examples)

@@ -12,6 +12,7 @@ from pydantic import JsonValue
 
 from ffn_lab.config import settings
 from ffn_lab.config.kinds import TASKS
+from ffn_lab.store import migrations
 from ffn_lab.store.folders import RunFolder, StudyFolder
 from ffn_lab.store.results import (
     ArmResult,
@@ -41,13 +42,27 @@ _Score = Metric | Literal["balanced_accuracy"]
 
 
 def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
-    plan, outcomes = folder.plan(), folder.outcomes()
-    split = split or plan.split
+    """A study that an earlier method decided keeps the results that it stored."""
+    plan = folder.plan()
+    found = _decided(plan, folder, split or plan.split)
+    stored = folder.earlier_results(plan, found.split)
+    return (
+        Results.model_validate(migrations.of_results(stored, found.as_json())) if stored else found
+    )
+
+
+def is_finished(plan: Plan, folder: StudyFolder) -> bool:
+    is_stored = folder.earlier_results(plan, plan.split)
+    return bool(is_stored) or is_complete(plan, observed.in_study(folder, plan.metric))
+
+
+def _decided(plan: Plan, folder: StudyFolder, split: SplitName) -> Results:
+    outcomes = folder.outcomes()
     seen = {
         name: observed.of(folder.trial(name), outcome, plan.metric)
         for name, outcome in outcomes.items()
     }
-    state, is_finished = StudyState(plan, seen, split), is_complete(plan, seen)
+    state, is_whole = StudyState(plan, seen, split), is_complete(plan, seen)
     plan, speeds = state.plan, folder.speeds()
     ended = [
         name for name, outcome in outcomes.items() if outcome.status in ("finished", "diverged")
@@ -71,7 +86,7 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
     why = [gather(own) for own in map(folder.task, TASKS) if own.has_begun]
     figures = [task for study in why for task in study.tasks or ()]
     return Results(
-        status="finished" if is_finished else "incomplete",
+        status="finished" if is_whole else "incomplete",
         study=plan.name,
         question=plan.question,
         workdir=str(folder.path),
@@ -82,7 +97,6 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         budget=Budget(kind=plan.budget[0], amount=plan.budget[1]) if plan.budget else None,
         data_cautions=plan.data_cautions,
         folds=plan.folds,
-        tunes_each_fold=plan.tunes_each_fold,
         seeds=seeds,
         seeds_added_later=seeds - plan.rounds[0].seeds,
         max_seeds=last.seeds if last.is_auto else None,
@@ -98,7 +112,8 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
             for trial in seen.values()
             for reading in trial.readings.values()
         ),
-        other_rates_tried=not any(arm.settled and arm.settled.points for arm in plan.arms),
+        other_rates_tried=not plan.by_earlier_method,
+        decided="anew" if plan.by_earlier_method else None,
         command=shlex.join([*plan.command, *asked]),
         shared_settings=shared,
         differing_settings=differing,
@@ -107,7 +122,6 @@ def gather(folder: StudyFolder, split: SplitName | None = None) -> Results:
         rivals=rivals or None,
         laws=scaling_law.of_arms(plan.arms, [arm.mean_loss() for arm in gathered]) or None,
         ladder=plan.ladder,
-        challenger=plan.challengers[0] if len(plan.challengers) == 1 else None,
         challengers=_challengers(state, rivals) or None,
         screening_seeds=[halving.seeds for halving in plan.screening] or None,
         checks=plan.checks,
@@ -123,10 +137,10 @@ def _challengers(state: StudyState, rivals: list[Rival]) -> list[Challenger]:
         Challenger(
             name=name,
             confirmed=name in state.screening.finalists,
-            screening=scores,
+            screening=state.screening.scores.get(name, []),
             rivals=[rival for rival in rivals if rival.challenger == name],
         )
-        for name, scores in state.screening.scores.items()
+        for name in state.plan.challengers
     ]
 
 
@@ -314,7 +328,7 @@ def _still_improving(plan: Plan, curves: Curves) -> bool:
     if len(curves.steps) < 2:
         return False
     steps, mean = np.array(curves.steps), np.array(curves.values).mean(0)
-    merit = mean if plan.metric == "accuracy" else -mean
+    merit = plan.metric.sign * mean
     cut = np.abs(steps[:-1] - (1 - _LAST_SHARE) * steps[-1]).argmin()
     return bool(merit[-1] - merit[: cut + 1].max() > plan.margin)
 

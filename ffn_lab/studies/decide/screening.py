@@ -51,7 +51,9 @@ class Screening:
         if not found or len(bottoms) < len(found):
             return []
         for name, bottom in bottoms.items():
-            self.scores[name].append(None if bottom.diverged else -self._plan.sign * bottom.cost[0])
+            self.scores[name].append(
+                None if bottom.diverged else -self._plan.metric.sign * bottom.cost[0]
+            )
         ranked = sorted(bottoms, key=lambda name: (bottoms[name].diverged, bottoms[name].cost))
         kept = ranked[: halving.kept]
         if halving is self._plan.screening[-1]:  # Each finalist widens the other's intervals.

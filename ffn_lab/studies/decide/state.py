@@ -47,9 +47,7 @@ class StudyState:
             smaller = self.lines[arm.line, ""][:1] if is_longer else line
             line.append(trials := ArmTrials(plan, arm, observed, smaller))
             self.arms.append(trials)
-            trials.readings(
-                max(plan.least_seeds, arm.settled.seeds if arm.settled else 0), plan.split
-            )
+            trials.readings(plan.least_seeds, plan.split)
         self.gaps = [self._judge(self.arms[i], self.arms[j]) for i, j in plan.contrasts]
 
     @property
@@ -68,7 +66,9 @@ class StudyState:
     def rule(self, alpha: float) -> Rule:
         """For one contrast. Bonferroni's correction divides a round's share among all of them."""
         plan = self.plan
-        return Rule(alpha / max(1, len(plan.contrasts)), plan.margin, plan.sign, bool(plan.folds))
+        return Rule(
+            alpha / max(1, len(plan.contrasts)), plan.margin, plan.metric.sign, bool(plan.folds)
+        )
 
     def _judge(self, arm: ArmTrials, baseline: ArmTrials) -> Gap:
         splits = dict.fromkeys((self.plan.split, self._split))
@@ -85,7 +85,7 @@ class StudyState:
                 break
             seeds, deciding = round_.seeds, gaps[self.plan.split]
             ours, theirs = (each.readings(seeds, self.plan.split) or () for each in (arm, baseline))
-            is_stuck = stats.divergence_bars_a_verdict(ours, theirs, self.plan.sign)
+            is_stuck = stats.divergence_bars_a_verdict(ours, theirs, self.plan.metric.sign)
             is_settled = deciding.is_decided or deciding.limit == "rows" or is_stuck
         return gaps[self._split]
 
@@ -96,10 +96,4 @@ class StudyState:
         ours, theirs = arm.readings(round_.seeds, split), baseline.readings(round_.seeds, split)
         if ours is None or theirs is None:
             return None
-        gap = stats.compare(ours, theirs, self.rule(round_.alpha))
-        published = self.plan.published
-        if published and round_ in self.plan.rounds[: published.rounds]:
-            for stored in published.differences.get(split, ()):
-                if (stored["arm"], stored["baseline"]) == (arm.arm.name, baseline.arm.name):
-                    return Gap.model_validate(dict(gap) | stored)
-        return gap
+        return stats.compare(ours, theirs, self.rule(round_.alpha))

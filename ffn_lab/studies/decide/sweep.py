@@ -53,11 +53,11 @@ class Sweep:
         if not (points and (tuning := self._table(points, seeds, self._plan.tuning_split))):
             return None
         scored = tuning if split == self._plan.tuning_split else self._table(points, seeds, split)
-        return curve.by_seed(tuning, scored, self._plan.sign)
+        return curve.by_seed(tuning, scored, self._plan.metric.sign)
 
     def bottom(self, seeds: int) -> Bottom | None:
         table = self._table(self.points(seeds) or [], seeds, self._plan.tuning_split)
-        return curve.bottom(table, self._plan.sign) if table else None
+        return curve.bottom(table, self._plan.metric.sign) if table else None
 
     def best(self) -> Point | None:
         """By the most seeds that have ended. Before any have, it is where they began."""
@@ -73,10 +73,7 @@ class Sweep:
         if not (found := self.bottom(self._first(self.seeds))):
             return False
         best = found.best
-        if settled := self._arm.settled:
-            tried = settled.points
-        else:
-            tried = [point for point, number in self.trials if number == 0]
+        tried = [point for point, number in self.trials if number == 0]
         rates = sorted({rate for rate, decay in tried if decay == best[1]})
         axes = zip(best, (rates, self._arm.weight_decays), strict=True)
         return any(len(axis) > 1 and value in (axis[0], axis[-1]) for value, axis in axes)
@@ -99,7 +96,7 @@ class Sweep:
 
     @property
     def _is_tuned(self) -> bool:
-        return len(self._arm.learning_rates) > 1 and not self._arm.settled
+        return len(self._arm.learning_rates) > 1
 
     def _line(self, decay: float, centre: float, first: int, seeds: int) -> list[Point]:
         """The points of one weight decay. There are none until its `first` seeds have ended."""
@@ -111,7 +108,7 @@ class Sweep:
             points = [(_rate(step), decay) for step in range(low, high + 1)]
             if not (table := self._table(points, first, self._plan.tuning_split)):
                 return []
-            found = curve.bottom(table, self._plan.sign)
+            found = curve.bottom(table, self._plan.metric.sign)
             side = self._open_side(table, found)
             if not side or len(points) == MAX_RATES:
                 return points if seeds == first else list(found.weights)
@@ -128,7 +125,7 @@ class Sweep:
             return -1
         if found.best == points[-1] or (is_doubtful and found.rate > points[-2][0]):
             return 1
-        sign, margin = self._plan.sign, self._plan.margin
+        sign, margin = self._plan.metric.sign, self._plan.margin
         if self._arm.is_costly:  # Among so few, noise can hide that an end is the best.
             least, side = min(
                 (curve.behind(table, sign, end)[0], s) for end, s in ((0, -1), (-1, 1))
@@ -144,10 +141,6 @@ class Sweep:
 
     def _find_centres(self, smaller: Sequence["Sweep"]) -> dict[float, float] | None:
         rates, decays = self._arm.learning_rates, self._arm.weight_decays
-        if settled := self._arm.settled:
-            for point in settled.points if not self._fold else ():
-                self._trial(point, scouting.SEED_OFFSET, "search")
-            return {settled.best[1]: settled.best[0]}
         if not self._is_tuned:
             return dict.fromkeys(decays, rates[0])
         if smaller:
@@ -176,7 +169,9 @@ class Sweep:
         trial = self._trial((rate, decay), scouting.SEED_OFFSET, "search")
         seen = self._observed.get(trial.name)
         if seen and (reading := seen.readings.get(self._plan.tuning_split)):
-            return scouting.Score((-self._plan.sign * reading.value, reading.loss), seen.learned)
+            return scouting.Score(
+                (-self._plan.metric.sign * reading.value, reading.loss), seen.learned
+            )
         # A crash says nothing of the learning rate.
         return scouting.Score() if seen and seen.status in ("finished", "diverged") else None
 
@@ -201,9 +196,8 @@ class Sweep:
         offset += _SCREENING_OFFSET if job == "screen" else 0
         seed = (arm.config.seed + offset) % 2**31
         label = f"lr{point[0]:g}" + (f"_wd{point[1]:g}" if len(arm.weight_decays) > 1 else "")
-        is_swept = arm.first_points > 1 and not arm.settled
+        is_swept = arm.first_points > 1
         if job == "search":
-            fold = None if arm.settled else fold
             name = f"tune_{label}" + ("" if fold is None else f"_fold_{fold}")
         else:
             name = "screen_" if job == "screen" else ""

@@ -4,11 +4,11 @@ import contextlib
 import itertools
 import shutil
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ffn_lab.config.given import PathLike
-from ffn_lab.config.kinds import names_fineweb
+from ffn_lab.config.settings import EARLIER_RULES
 from ffn_lab.errors import InputError, InterruptError, LabError, RunError
 from ffn_lab.report import run_report, study_plan, study_report
 from ffn_lab.store.answers import RunReport
@@ -16,27 +16,145 @@ from ffn_lab.store.folders import RunFolder, StudyFolder
 from ffn_lab.store.results import Results
 from ffn_lab.store.run import SPLITS, SplitName, split_name
 from ffn_lab.store.study import DryRun, Plan, Proposal, Speeds
+from ffn_lab.studies import study_file
+from ffn_lab.studies.challenge import OnALadder
 from ffn_lab.studies.decide import observed, results
 from ffn_lab.studies.decide.state import StudyState, failures, next_trials
-from ffn_lab.studies.define.challenge import OnALadder
-from ffn_lab.studies.define.request import Request
-from ffn_lab.studies.define.sizes import ladders
-from ffn_lab.studies.run import grouping, loop, resuming, reuse
+from ffn_lab.studies.request import Request
+from ffn_lab.studies.run import loop, resuming, reuse
 from ffn_lab.studies.run.executors import Executor
+from ffn_lab.studies.run.executors.launch import Launch
 from ffn_lab.studies.run.executors.local import LocalExecutor
+from ffn_lab.studies.run.executors.process import Process
 from ffn_lab.studies.run.executors.remote import connection
-from ffn_lab.studies.run.executors.worker import Launch
-from ffn_lab.system import plugins
+from ffn_lab.studies.spec import StudySpec
 from ffn_lab.system.console import duration, in_bytes, say, warn
+from ffn_lab.system.plugins import Part
 from ffn_lab.system.resuming import advised, command
 
 
+@dataclass(frozen=True)
+class _Study:
+    """A worker plans it, because TensorFlow in this process would take the trials' GPU memory."""
+
+    request: Request
+    planner: Process
+    executor: Executor
+
+    def start(self) -> Results | DryRun:
+        request, spec = self.request, self.request.spec(self._registered())
+        folder = StudyFolder.new(request.workdir, spec.name)
+        others = reuse.place(request.reuse, folder)
+        proposal = self._outline(spec)
+        if proposal.needs:  # Its plan is shown, and has to fit, before the download.
+            if request.ray is not None:
+                warn("These times are those of this machine's CPU, not the cluster's.")
+            shown = study_plan.show(proposal, {})
+            if request.dry_run:
+                return shown
+            _check_room(shown, folder)
+        # A dry run needs the plug-ins' graphs only to count the trials that it would reuse.
+        with_graphs = not request.dry_run or any(reuse.stamps(others))
+        proposal = self.planner.call("with_data", proposal, with_graphs).result()
+        machine = self.executor.set_up(proposal.plan)
+        written = study_file.content(request.file) if request.file else {}
+        origin = {"command": request.command(folder, proposal.plan), "written": written}
+        plan = machine.fitted(proposal.plan).model_copy(update=origin)
+        ledger = reuse.Ledger(folder, machine.builds, others)
+        proposal = proposal.model_copy(update={"plan": plan, "machine": machine})
+        shown = study_plan.show(proposal, loop.reusable(plan, ledger))
+        if request.dry_run:
+            return shown
+        _check_room(shown, folder)
+        with folder.locked():
+            folder.check_unused()
+            folder.write_plan(plan)
+            return self._complete(plan, folder, ledger, has_work=True)
+
+    def resume(self) -> Results:
+        request, folder = self.request, StudyFolder.to_resume(self.request.workdir)
+        others = reuse.place(request.reuse, folder)
+        with folder.locked():
+            stored = folder.plan()
+            if not request.continues(stored, self._registered()):
+                raise InputError(
+                    f"--resume continues {stored.name} as it began. Leave out the blocks and their "
+                    f"settings, or start a new {request.name}."
+                )
+            plan, grown = resuming.amended(stored, folder, request)
+            if grown:
+                larger = self.planner.call("with_data", self._outline(grown), True)
+                plan = resuming.with_arms(plan, larger.result().plan)
+            seen = observed.in_study(folder, plan.metric)
+            failed = failures(plan, seen)
+            has_work = not plan.by_earlier_method and bool(failed or next_trials(plan, seen))
+            builds = frozenset[str]()
+            if has_work or plan.arms != stored.arms or any(arm.computation for arm in plan.arms):
+                renewed = self.planner.call("renew", plan).result()
+            if has_work:  # A finished study keeps its trials, whatever the code.
+                plan, builds = renewed, self.executor.set_up(renewed).builds
+                _keep_to_one_code(folder, stored, plan)
+            folder.write_plan(plan)
+            if plan.by_earlier_method:
+                return reported(folder, split_name(request.split) if request.split else None)
+            for name in failed:
+                folder.trial(name).forget_summary()
+            ledger = reuse.Ledger(folder, builds, others if has_work else None)
+            return self._complete(plan, folder, ledger, has_work=has_work)
+
+    def _registered(self) -> list[Part]:
+        if not (isinstance(self.request, OnALadder) and self.request.plugins):
+            return []
+        return self.planner.call("registered").result()
+
+    def _outline(self, spec: StudySpec) -> Proposal:
+        arms = spec.models()
+        if spec.ladder and arms[0].config.model.window and not arms[0].config.data.dataset:
+            name = self.request.name
+            say(f"There is no --dataset, so the {name} uses the default text, Tiny Shakespeare.")
+        say(f"Planning {len(arms)} models...")
+        runtime = arms[0].config.runtime
+        runtime = self.executor.expect(runtime, is_dry=self.request.dry_run)
+        outline = self.planner.call("outline", spec, runtime).result()
+        seconds = outline.plan.longest_seconds(outline.machine.jobs, {})
+        if spec.hours and seconds > 3600 * spec.hours:
+            refusal = (
+                f"Even the smallest size may take {duration(seconds)} on this machine, which is "
+                f"more than --hours={spec.hours:g}. Use a GPU, more hours, or the small ladder."
+            )
+            if not self.request.dry_run:
+                raise InputError(refusal)
+            warn(refusal)
+        return outline
+
+    def _complete(
+        self, plan: Plan, folder: StudyFolder, ledger: reuse.Ledger, *, has_work: bool
+    ) -> Results:
+        say(f"Folder: {folder.path}")
+        request, words = self.request, words_to_resume(self.request)
+        with advised(folder.path, request.plugins, *words):
+            loop.run(plan, folder, self.executor, ledger)
+            lacks_times = plan.ladder and not folder.speeds().rounds
+            if lacks_times or (has_work and (plan.ladder or plan.challengers)):
+                _time_in_turns(plan, folder, self.executor)
+        shown = split_name(request.split) if request.split else plan.split
+        for split in set(SPLITS) - {shown}:  # No report is left to describe fewer trials.
+            if split == plan.split or (folder.path / split / "results.json").exists():
+                study_report.write(_reports(folder, split), results.gather(folder, split))
+        gathered = reported(folder, shown)
+        if gathered.status == "incomplete":
+            advice = (
+                f"Fix the cause above, then run: {command(folder.path, request.plugins, *words)}"
+            )
+            if all(outcome.status == "failed" for outcome in folder.outcomes().values()):
+                raise RunError(f"Every trial failed. {advice}")
+            warn(f"Some trials could not run. {advice}")
+        return gathered
+
+
 def run(request: Request) -> Results | DryRun:
-    with _executor(request) as executor:
-        if isinstance(request, OnALadder) and request.plugins:
-            plugins.fingerprints(request.plugins)  # A missing file needs no worker to refuse it.
-            request = request.knowing(executor.registered())
-        return _resume(request, executor) if request.resume else _start(request, executor)
+    with _begun(request) as study:
+        return study.resume() if request.resume else study.start()
 
 
 def report(path: PathLike, split: str | None) -> Results | RunReport:
@@ -45,71 +163,46 @@ def report(path: PathLike, split: str | None) -> Results | RunReport:
     return run_report.write(RunFolder.existing(path))
 
 
+def reported(folder: StudyFolder, split: SplitName | None) -> Results:
+    gathered = results.gather(folder, split)
+    path = _reports(folder, gathered.split)
+    # The report that this one replaces may be of another split, and is then kept under its name.
+    if path == folder.path and (other := folder.reported_split()) and other != gathered.split:
+        study_report.write(_reports(folder, other), results.gather(folder, other))
+    study_report.show(path, gathered, study_report.write(path, gathered))
+    return gathered
+
+
+def words_to_resume(request: Request) -> list[str]:
+    words = [request.name, *([f"--reuse={request.reuse}"] if request.reuse is not None else [])]
+    words += [f"--together={request.together}"] if request.together != "auto" else []
+    words += [f"--ray={request.ray}"] if request.ray else []
+    return words + ([f"--jobs={request.jobs}"] if request.ray and request.jobs else [])
+
+
 @contextlib.contextmanager
-def _executor(request: Request) -> Iterator[Executor]:
-    launch = Launch(tuple(request.plugins), grouping.asked(request.together))
+def _begun(request: Request) -> Iterator[_Study]:
+    rules = request.given.get(EARLIER_RULES, ())
+    if request.resume:
+        arms = StudyFolder.to_resume(request.workdir).plan().arms
+        rules = sorted({rule for arm in arms for rule in arm.config.model.earlier_rules})
+    launch = Launch(
+        plugins=tuple(request.plugins),
+        together=None if request.together == "auto" else int(request.together),
+        jobs=request.jobs,
+        earlier_rules=tuple(rules),  # type: ignore[arg-type]
+        is_for_a_cluster=request.ray is not None,
+    )
     with contextlib.ExitStack() as stack:
+        planner = stack.enter_context(contextlib.closing(Process(launch)))
         if request.ray is None:
-            yield stack.enter_context(contextlib.closing(LocalExecutor(launch)))
+            executor: Executor = LocalExecutor(planner)
         else:
             stack.enter_context(connection.connected(connection.checked(request.ray)))
             from ffn_lab.studies.run.executors.remote.executor import RayExecutor  # It imports Ray.
 
-            yield stack.enter_context(contextlib.closing(RayExecutor(launch)))
-
-
-def _start(request: Request, executor: Executor) -> Results | DryRun:
-    study = request.new_study()
-    folder = StudyFolder.new(request.workdir, study.name)
-    others = reuse.place(request.reuse, folder)
-    config = study.arms[0].config
-    if isinstance(request, OnALadder) and config.model.window and not config.data.dataset:
-        say(
-            f"There is no --dataset, so the {request.name} uses the default text, Tiny Shakespeare."
-        )
-    say(f"Planning {len(study.arms)} models...")
-    is_fetched = names_fineweb(config.data.dataset)
-    if isinstance(request, OnALadder) and (request.hours or is_fetched):
-        outline = _outline(
-            request, executor.propose(replace(study, is_outline=True), [], request.jobs)
-        )
-        if is_fetched:  # Its plan is shown, and has to fit, before the download.
-            shown = study_plan.show(outline, {})
-            if request.dry_run:
-                return shown
-            _check_room(shown, folder)
-        request = request.up_to(outline.plan) if request.hours else request
-        study = request.new_study()
-    proposal = executor.propose(study, request.command(folder), request.jobs)
-    ledger = reuse.Ledger(folder, proposal.machine.builds, others)
-    shown = study_plan.show(proposal, loop.reusable(proposal.plan, ledger))
-    for line in grouping.lines(executor.groups):
-        say(line)
-    if request.dry_run:
-        return shown
-    _check_room(shown, folder)
-    with folder.locked():
-        folder.check_unused()
-        folder.write_plan(proposal.plan)
-        return _complete(request, proposal.plan, folder, executor, ledger)
-
-
-def _outline(request: OnALadder, outline: Proposal) -> Proposal:
-    """With only the sizes that the hours allow."""
-    if request.ray is not None:
-        warn("The times of this first plan are those of this machine's CPU, not the cluster's.")
-    if not request.hours:
-        return outline
-    plan = ladders.within(outline.plan, request.hours, outline.machine.jobs)
-    if (seconds := plan.longest_seconds(outline.machine.jobs, {})) > 3600 * request.hours:
-        refusal = (
-            f"Even the smallest size may take {duration(seconds)} on this machine, which is more "
-            f"than --hours={request.hours:g}. Use a GPU, more hours, or the small ladder."
-        )
-        if not request.dry_run:
-            raise InputError(refusal)
-        warn(refusal)
-    return outline.model_copy(update={"plan": plan})
+            executor = RayExecutor(planner)
+        yield _Study(request, planner, stack.enter_context(contextlib.closing(executor)))
 
 
 def _check_room(planned: DryRun, folder: StudyFolder) -> None:
@@ -121,38 +214,6 @@ def _check_room(planned: DryRun, folder: StudyFolder) -> None:
         )
 
 
-def _resume(request: Request, executor: Executor) -> Results:
-    folder = StudyFolder.to_resume(request.workdir)
-    others = reuse.place(request.reuse, folder)
-    with folder.locked():
-        stored = folder.plan()
-        if isinstance(request, OnALadder) and not request.continues(stored):
-            raise InputError(
-                f"--resume continues {stored.name} as it began. Leave out the blocks and their "
-                f"settings, or start a new {request.name}."
-            )
-        plan, grown = resuming.amended(stored, folder, request)
-        if grown:
-            plan = resuming.with_arms(
-                plan, executor.propose(grown, plan.command, request.jobs).plan
-            )
-        seen = observed.in_study(folder, plan.metric)
-        failed = failures(plan, seen)
-        has_work = failed or next_trials(plan, seen)
-        builds = frozenset[str]()
-        if has_work:
-            plan = executor.renew(plan)
-            builds = executor.survey(plan, request.jobs).builds
-            _keep_to_one_code(folder, stored, plan)
-        elif plan.arms != stored.arms or any(arm.computation for arm in plan.arms):
-            executor.renew(plan)  # For its checks. A finished study keeps its trials.
-        folder.write_plan(plan)
-        for name in failed:
-            folder.trial(name).forget_summary()
-        ledger = reuse.Ledger(folder, builds, others if has_work else None)
-        return _complete(request, plan, folder, executor, ledger, has_work=bool(has_work))
-
-
 def _keep_to_one_code(folder: StudyFolder, stored: Plan, plan: Plan) -> None:
     """A verdict on the trials of two versions might only tell those versions apart."""
     is_same = {arm.code_digest for arm in stored.arms} == {arm.code_digest for arm in plan.arms}
@@ -161,50 +222,6 @@ def _keep_to_one_code(folder: StudyFolder, stored: Plan, plan: Plan) -> None:
             "The lab's code or a library has changed since this study began, so all of its trials "
             f"start again. The study as it stood is kept in {earlier}."
         )
-
-
-def _complete(
-    request: Request,
-    plan: Plan,
-    folder: StudyFolder,
-    executor: Executor,
-    ledger: reuse.Ledger,
-    *,
-    has_work: bool = True,
-) -> Results:
-    say(f"Folder: {folder.path}")
-    words = words_to_resume(request)
-    with advised(folder.path, request.plugins, *words):
-        loop.run(plan, folder, executor, ledger)
-        lacks_times = plan.ladder and not folder.speeds().rounds
-        if lacks_times or (has_work and (plan.ladder or plan.challengers)):
-            _time_in_turns(plan, folder, executor)
-    shown = split_name(request.split) if request.split else plan.split
-    for split in SPLITS:  # No report is left to describe fewer trials than the others.
-        if split != shown and (
-            split == plan.split or (folder.path / split / "results.json").exists()
-        ):
-            study_report.write(_reports(folder, split), results.gather(folder, split))
-    gathered = reported(folder, shown)
-    if gathered.status == "incomplete":
-        advice = f"Fix the cause above, then run: {command(folder.path, request.plugins, *words)}"
-        if all(outcome.status == "failed" for outcome in folder.outcomes().values()):
-            raise RunError(f"Every trial failed. {advice}")
-        warn(f"Some trials could not run. {advice}")
-    return gathered
-
-
-def words_to_resume(request: Request) -> list[str]:
-    words = [request.name]
-    if request.reuse is not None:
-        words.append(f"--reuse={request.reuse}")
-    if (together := grouping.asked(request.together)) is not None:
-        words.append(f"--together={together}")
-    if request.ray is not None:
-        words.append(f"--ray={request.ray}")
-        if request.jobs:
-            words.append(f"--jobs={request.jobs}")
-    return words
 
 
 def _time_in_turns(plan: Plan, folder: StudyFolder, executor: Executor) -> None:
@@ -222,17 +239,6 @@ def _time_in_turns(plan: Plan, folder: StudyFolder, executor: Executor) -> None:
         raise
     except LabError as error:
         warn(f"The blocks could not be timed side by side: {error}")
-
-
-def reported(folder: StudyFolder, split: SplitName | None) -> Results:
-    gathered = results.gather(folder, split)
-    path = _reports(folder, gathered.split)
-    # The report that this one replaces may be of another split, and is then kept under its name.
-    if path == folder.path and (other := folder.reported_split()) and other != gathered.split:
-        study_report.write(_reports(folder, other), results.gather(folder, other))
-    study_report.write(path, gathered)
-    study_report.show(path, gathered)
-    return gathered
 
 
 def _reports(folder: StudyFolder, split: SplitName) -> Path:

@@ -11,8 +11,7 @@ from ffn_lab.store import files
 from ffn_lab.store.answers import Listed, Listing
 from ffn_lab.store.folders import RunFolder, StudyFolder
 from ffn_lab.store.run import Metric, Summary
-from ffn_lab.studies.decide import observed
-from ffn_lab.studies.decide.state import is_complete
+from ffn_lab.studies.decide import results
 
 
 def run(folder: PathLike, output: PathLike | None) -> Listing:
@@ -45,8 +44,7 @@ def _study(folder: StudyFolder) -> Iterator[Listed]:
         yield Listed(folder=str(folder.path), kind="study", status=_trouble(error))
         return
     try:
-        seen = observed.in_study(folder, plan.metric)
-        status = "finished" if is_complete(plan, seen) else "incomplete"
+        status = "finished" if results.is_finished(plan, folder) else "incomplete"
     except InputError as error:  # Its trials' rows then show which one it is.
         status = _trouble(error)
     yield Listed(
@@ -69,7 +67,7 @@ def _run(folder: RunFolder, metric: Metric | None) -> Listed:
         config = folder.config() if folder.has_begun else None
     except InputError as error:
         return Listed(folder=str(folder.path), kind="run", status=_trouble(error))
-    metric = metric or (spec.metric if spec else "loss")
+    metric = metric or (spec.metric if spec else Metric.LOSS)
     whole = summary if isinstance(summary, Summary) else None
     validation, test = (whole.validation, whole.test) if whole else (None, None)
     return Listed(
@@ -84,8 +82,8 @@ def _run(folder: RunFolder, metric: Metric | None) -> Listed:
         metric=metric,
         validation=validation.value(metric) if validation else None,
         test=test.value(metric) if test else None,
-        validation_loss=validation.value("loss") if validation else None,
-        test_loss=test.value("loss") if test else None,
+        validation_loss=validation.value(Metric.LOSS) if validation else None,
+        test_loss=test.value(Metric.LOSS) if test else None,
     )
 
 

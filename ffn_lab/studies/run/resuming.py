@@ -1,7 +1,8 @@
 """What `--resume` may change in a stored study: its seeds, where its data is, and more arms."""
 
 import os
-from dataclasses import replace
+
+from pydantic import JsonValue
 
 from ffn_lab.config import settings
 from ffn_lab.config.given import ON_THE_HUB
@@ -9,27 +10,26 @@ from ffn_lab.config.kinds import names_fineweb
 from ffn_lab.errors import InputError, either
 from ffn_lab.store.folders import StudyFolder
 from ffn_lab.store.study import ArmPlan, Plan
-from ffn_lab.studies.decide import rounds
-from ffn_lab.studies.define import definition
-from ffn_lab.studies.define.challenge import OnALadder
-from ffn_lab.studies.define.definition import Arm, Study
-from ffn_lab.studies.define.request import COMPARE, Request, check_size
+from ffn_lab.studies import study_file
+from ffn_lab.studies.decide import results, rounds
+from ffn_lab.studies.request import COMPARE, Request, check_size
+from ffn_lab.studies.spec import StudySpec
 from ffn_lab.system import hub, plugins
 
 _WHERE_THE_DATA_IS = ("data.dataset", "data.data_dir")
 _GROWING_KEYS = ("arms", "grid")
-_FREE_KEYS = ("seeds", "max_seeds", "question")
+_FREE_KEYS = ("seeds", "max_seeds", "question", "why")
+_NOT_COMPARED = (*_GROWING_KEYS, *_FREE_KEYS, "base", "repeat", "sizes")  # But for their arms.
 _DEFAULTS_TO_KEEP = (
-    *("model.multiple_of", "train.precision"),
-    *("model.guess_roles", "model.keep_plugin_biases"),
+    *("model.multiple_of", "train.precision", settings.EARLIER_RULES),
     *("data.evaluation_bytes", "data.header", "data.last_year"),
 )
 _START_ANOTHER = "Undo that, or start a new study, which will reuse the trials that still apply."
 
 
-def amended(plan: Plan, folder: StudyFolder, request: Request) -> tuple[Plan, Study | None]:
-    """The plan as it is asked for now and, if that has more arms, the study to plan them from."""
-    edited = plugins.changed(plan.plugins, request.plugins)
+def amended(plan: Plan, folder: StudyFolder, request: Request) -> tuple[Plan, StudySpec | None]:
+    """The plan as it is asked for now and, if that has more arms, the spec to plan them from."""
+    edited = plugins.edited(plan.plugins, request.plugins)
     if edited and not any(arm.computation for arm in plan.arms):  # Or a worker compares those.
         raise InputError(
             f"The plug-in {edited[0]} has changed since the study began. {_START_ANOTHER}"
@@ -37,77 +37,63 @@ def amended(plan: Plan, folder: StudyFolder, request: Request) -> tuple[Plan, St
     moved = {key: request.given[key] for key in _WHERE_THE_DATA_IS if key in request.given}
     if names_fineweb(moved.get("data.dataset")):
         del moved["data.dataset"]  # Each arm keeps its own number of shards.
-    stored = definition.from_tree(folder.definition, plan.definition, moved)
-    asked, changes = _asked(plan, folder, request)
-    before = {arm.name: settings.as_settings(arm.config) for arm in stored.arms}
-    after = {arm.name: settings.as_settings(arm.config) for arm in asked.arms}
-    # `model` is compared below, as part of each arm's settings.
-    changes += [k for k, v in asked.options if k != "model" and v != getattr(stored.options, k)]
-    changes = [key for key in changes if key not in _FREE_KEYS]
-    for name, earlier in before.items():
-        now = after.get(name, earlier)
-        if name not in after:
-            changes.append(f"the arm {name}, which is gone")
-        changes += [key for key in {**earlier, **now} if earlier.get(key) != now.get(key)]
-    grids = {arm.name: stored.grid(arm) for arm in stored.arms}
-    changes += [
-        "tune" for arm in asked.arms if asked.grid(arm) != grids.get(arm.name, asked.grid(arm))
-    ]
-    has_grown = list(after) != list(before)
+    stored = study_file.parsed(plan.name, plan.definition, {"base": moved}, is_stored=True)
+    asked, written, changes = _asked(plan, folder, request)
+    before, after = ({arm.name: arm for arm in spec.models()} for spec in (stored, asked))
+    changes += [k for k, value in asked if k not in _NOT_COMPARED and value != getattr(stored, k)]
+    changes += ["sizes"] if asked.rungs != stored.rungs else []
+    changes += [f"the arm {name}, which is gone" for name in before if name not in after]
+    for name in filter(after.__contains__, before):
+        earlier, now = (settings.as_settings(arms[name].config) for arms in (before, after))
+        changes += [key for key in earlier | now if earlier.get(key) != now.get(key)]
+        changes += ["tune"] if stored.search(before[name]) != asked.search(after[name]) else []
     if changes:
         raise InputError(
             f"--resume continues the study as it began, and this one differs in "
             f"{either(dict.fromkeys(changes), 'and')}. {_START_ANOTHER}"
         )
-    schedule, options = plan.rounds, asked.options
-    is_asked = request.seeds is not None or request.max_seeds is not None
-    if is_asked or (options.seeds, options.max_seeds) != (
-        stored.options.seeds,
-        stored.options.max_seeds,
-    ):
-        seeds = options.seeds or ("auto" if options.max_seeds else plan.least_seeds)
-        schedule = rounds.extended(schedule, seeds, options.max_seeds, plan.folds)
-    check_size(
-        [(a.learning_rates, a.weight_decays) for a in plan.arms], schedule[-1].seeds, plan.folds
-    )
-    amendments = {
-        "rounds": schedule,
-        "question": options.question,
-        "definition": settings.as_json(asked.tree),
-        "written": settings.as_json(asked.written),
-        "arms": [_moved(arm, moved) for arm in plan.arms],
-    }
-    if isinstance(request, OnALadder) and request.why and not plan.asks_why:
-        amendments["command"] = [*plan.command, "--why"]
+    has_grown, arms = [*after] != [*before], [_moved(arm, moved) for arm in plan.arms]
+    schedule, is_earlier = plan.rounds, plan.by_earlier_method
+    has_other_seeds = (asked.seeds, asked.max_seeds) != (stored.seeds, stored.max_seeds)
+    if is_earlier and (has_other_seeds or has_grown or not results.is_finished(plan, folder)):
+        # All of its trials start again, so today's method tunes and decides it.
+        grids = (stored.search(before[arm.name]) for arm in arms)
+        arms = [
+            arm.model_copy(update={"learning_rates": rates, "weight_decays": decays})
+            for arm, (rates, decays) in zip(arms, grids, strict=True)
+        ]
+        schedule, is_earlier = asked.rounds, False
+    elif not is_earlier and (has_other_seeds or request.seeds or request.max_seeds):
+        seeds = asked.seeds or ("auto" if asked.max_seeds else plan.least_seeds)
+        schedule = rounds.extended(schedule, seeds, asked.max_seeds, plan.folds)
+    check_size([(a.learning_rates, a.weight_decays) for a in arms], schedule[-1].seeds, plan.folds)
+    amendments = {"rounds": schedule, "question": asked.question, "arms": arms, "written": written}
+    amendments |= {"definition": asked.model_dump(mode="json", exclude_defaults=True)}
+    plan = plan.model_copy(update={"by_earlier_method": is_earlier})
+    if asked.why and not plan.why:
+        plan = plan.model_copy(update={"why": True, "command": [*plan.command, "--why"]})
     grown = _like_stored(request.checked(asked), plan) if has_grown else None
     return plan.model_copy(update=amendments), grown
 
 
-def _like_stored(study: Study, plan: Plan) -> Study:
+def _like_stored(spec: StudySpec, plan: Plan) -> StudySpec:
     """New arms are trained and scored as the stored ones were, whatever today's defaults are."""
     stored = {arm.name: settings.as_settings(arm.config) for arm in plan.arms}
     defaults = {
         key: stored[arm.name][key]
-        for arm in study.arms
+        for arm in spec.models()
         for key in _DEFAULTS_TO_KEEP
-        if arm.name in stored and key not in arm.fixed
+        if key in stored.get(arm.name, ()) and key not in arm.fixed
     }
-    # A name on Hugging Face keeps the commit that the study began with.
-    commits = {
-        now: stored[arm.name][key]
-        for arm in study.arms
-        for key in ON_THE_HUB
-        if arm.name in stored
-        and str(now := settings.as_settings(arm.config)[key]).startswith(hub.PREFIX)
-    }
+    commits = {str(own[key]) for own in stored.values() for key in ON_THE_HUB}
 
-    def with_defaults(arm: Arm) -> Arm:
-        changes = {key: value for key, value in defaults.items() if key not in arm.fixed}
-        named = settings.as_settings(arm.config)
-        changes |= {key: commits[named[key]] for key in ON_THE_HUB if named[key] in commits}
-        return replace(arm, config=settings.replace(arm.config, changes))
+    def pinned(own: settings.Settings) -> settings.Settings:
+        """A name on Hugging Face keeps the commit that the study began with."""
+        names = (key for key in ON_THE_HUB if str(own.get(key)).startswith(hub.PREFIX))
+        return own | {k: c for k in names for c in commits if hub.stands_for(str(own[k]), c)}
 
-    return replace(study, arms=tuple(map(with_defaults, study.arms)))
+    arms = {label: pinned(own) for label, own in spec.arms.items()}
+    return spec.changed(base=defaults | pinned(spec.base), arms=arms)
 
 
 def with_arms(plan: Plan, grown: Plan) -> Plan:
@@ -135,26 +121,27 @@ def with_arms(plan: Plan, grown: Plan) -> Plan:
     )
 
 
-def _asked(plan: Plan, folder: StudyFolder, request: Request) -> tuple[Study, list[str]]:
+def _asked(
+    plan: Plan, folder: StudyFolder, request: Request
+) -> tuple[StudySpec, dict[str, JsonValue], list[str]]:
     """The folder's study.yaml, with the edits that may be made to the file that the user names.
 
-    The list names that file's other edits. The flags of the first run need not be given again.
+    Then come that file's content and its other edits. No flag needs to be given again.
     """
-    keys = {key: value for key, value in request.study_keys().items() if key != "split"}
-    path = definition.locate(request.study) if request.study else folder.definition
+    flags = {key: value for key, value in request.changes().items() if key != "split"}
     before = now = plan.written
-    if path not in (folder.definition, COMPARE):
-        now = settings.as_json(definition.read(path, {}, {}).written)
+    if request.file not in (None, folder.definition, COMPARE):
+        now = study_file.content(request.file or COMPARE)
         if not before:  # Then only a change in the arms can be told.
             before = now | {key: plan.definition.get(key) for key in _GROWING_KEYS}
     edited = [key for key in before | now if before.get(key) != now.get(key)]
     taken = {key: now[key] for key in (*_GROWING_KEYS, *_FREE_KEYS) if key in edited and key in now}
-    study = definition.read(folder.definition, request.given, taken | keys)
+    spec = study_file.read(folder.definition, taken | flags, is_stored=True)
     bases = (tree.get("base") for tree in (before, now))
     old, new = (settings.flatten(base if isinstance(base, dict) else {}) for base in bases)
     refused = [key for key in edited if key not in (*taken, "base")]
     refused += [key for key in old | new if old.get(key) != new.get(key)]
-    return replace(study, written=dict(now)), refused
+    return spec.changed(name=plan.name), now, refused
 
 
 def _moved(arm: ArmPlan, moved: settings.Settings) -> ArmPlan:

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ffn_lab.config import settings
@@ -66,6 +66,12 @@ def place(reuse: PathLike | None, folder: StudyFolder) -> Path | None:
     return Path(reuse).expanduser()
 
 
+def stamps(others: Path | None) -> Iterator[Path]:
+    """The trial.json of each trial of the studies in a folder."""
+    for trials in _TRIALS if others else ():
+        yield from sorted((others or Path()).glob(f"{trials}/*/*/trial.json"))
+
+
 def adopt(copy: RunFolder, trial: Trial, home: Path, reused_from: str | None = None) -> None:
     """Make the folder of an equal run read as if the trial had run in `home`."""
     if spec := copy.spec():
@@ -102,12 +108,10 @@ class Ledger:
     def __init__(self, study: StudyFolder, builds: Collection[str], others: Path | None) -> None:
         self._study = study
         self._known: dict[str, list[RunFolder]] = {}
-        for trials in _TRIALS if others else ():
-            for path in sorted((others or study.path).glob(f"{trials}/*/*/trial.json")):
-                folder = RunFolder(path.parent)
-                with contextlib.suppress(InputError):  # Another study's damage is not ours.
-                    if (stamp := folder.stamp()) and stamp.build in builds:
-                        self._known.setdefault(stamp.identity, []).append(folder)
+        for folder in (RunFolder(path.parent) for path in stamps(others)):
+            with contextlib.suppress(InputError):  # Another study's damage is not ours.
+                if (stamp := folder.stamp()) and stamp.build in builds:
+                    self._known.setdefault(stamp.identity, []).append(folder)
 
     def peek(self, trial: Trial) -> tuple[RunFolder, Summary] | None:
         """An equal trial that has ended, where it lies."""

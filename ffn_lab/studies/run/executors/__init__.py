@@ -1,15 +1,13 @@
-"""Executors run trials. Each takes a group of them, and fills their folders."""
+"""Executors only run trials. Each takes a group of them, and fills their folders."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
+from ffn_lab.config import RuntimeConfig
 from ffn_lab.errors import RunError
 from ffn_lab.store.folders import RunFolder
-from ffn_lab.store.study import ArmPlan, Machine, Plan, Proposal, Speeds, Trial
-from ffn_lab.studies.define.definition import Study
-from ffn_lab.studies.run.grouping import Grouping
-from ffn_lab.system.plugins import Part
+from ffn_lab.store.study import ArmPlan, Machine, Plan, Speeds, Trial
 
 Waiting = Sequence[tuple[Trial, RunFolder]]  # The most urgent come first.
 Group = Sequence[tuple[Trial, RunFolder]]  # Trials that share one compiled model.
@@ -25,21 +23,11 @@ class Executor(Protocol):
     def jobs(self) -> int:
         """How many groups can run side by side now."""
 
-    @property
-    def groups(self) -> Mapping[str, Grouping]:
-        """For each arm by its name, once the workers are set up."""
+    def expect(self, runtime: RuntimeConfig, *, is_dry: bool) -> RuntimeConfig:
+        """A new study is about to be planned. It returns the runtime that its trials will have."""
 
-    def registered(self) -> list[Part]:
-        """What the plug-ins add."""
-
-    def propose(self, study: Study, command: list[str], jobs: int | None) -> Proposal:
-        """Plan a study, and set up the workers for it, unless the plan is only an outline."""
-
-    def renew(self, plan: Plan) -> Plan:
-        """Check the inputs of a plan that was made earlier, and bring it to today's code."""
-
-    def survey(self, plan: Plan, jobs: int | None) -> Machine:
-        """Set up the workers for such a plan."""
+    def set_up(self, plan: Plan) -> Machine:
+        """Get the workers ready for a plan."""
 
     def start(self, waiting: Waiting) -> Started | None:
         """Start a group of these trials on an idle worker. None if no worker can take one yet.

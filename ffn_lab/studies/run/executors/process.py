@@ -7,51 +7,50 @@ import contextlib
 import os
 import re
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Any
 
 import loky
 
 from ffn_lab.errors import RunError
-from ffn_lab.studies.run.executors import Group, scheduling, worker
-from ffn_lab.studies.run.executors.worker import Launch
+from ffn_lab.studies.run.executors import Group, scheduling
+from ffn_lab.studies.run.executors.launch import Launch, begin
 from ffn_lab.system import network
-
-_Result = TypeVar("_Result")
-RunGroup = Callable[[Launch, Group, int], None]
 
 
 class Process(scheduling.Worker):
     """It starts when it is needed, and is replaced after a failure."""
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(self, launch: Launch, environment: Mapping[str, str] | None = None) -> None:
         super().__init__()
+        self.launch = launch
         # loky would restart a process that grows, and with it drop the compiled model.
         self._environment = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18", "PYTHONFAULTHANDLER": ""}
         self._environment |= network.for_workers() | dict(environment or {})
         self._pool: loky.ProcessPoolExecutor | None = None
         self._pid = 0
 
-    def run(self, run_group: RunGroup, launch: Launch, group: Group, size: int) -> Future[None]:
+    def run(self, group: Group, size: int) -> Future[None]:
         if self.needs_new_process(first := group[0][0]):
             self.end()
-        future = self.call(run_group, launch, group, size)
+        future = self.call("run_group", group, size)
         self.compiled.add(first.compiled_as)
         return future
 
-    def call(self, function: Callable[..., _Result], *args: object) -> Future[_Result]:
+    def call(self, method: str, *args: object) -> Future[Any]:
+        """Of the `Worker` in it."""
         if self._pool is None:
             self._pool = loky.ProcessPoolExecutor(
-                1, initializer=worker.begin, initargs=(os.getpid(),), env=self._environment
+                1, initializer=begin, initargs=(os.getpid(),), env=self._environment
             )
             self._pid = self._pool.submit(os.getpid).result()
         try:
-            pending = self._pool.submit(function, *args)
+            pending = self._pool.submit(self.launch.work, method, *args)
         except loky.BrokenProcessPool:  # It died while it was idle.
             self.end()
-            return self.call(function, *args)
-        future: Future[_Result] = Future()
+            return self.call(method, *args)
+        future: Future[Any] = Future()
         pending.add_done_callback(lambda done: _pass_on(done, future))
         self.work = future
         return future
@@ -62,6 +61,10 @@ class Process(scheduling.Worker):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGTERM)
 
+    def close(self) -> None:
+        self.interrupt()
+        self.end()
+
     def end(self) -> None:
         try:
             wait([self.work] if self.work else [], scheduling.SECONDS_TO_SAVE)
@@ -71,7 +74,7 @@ class Process(scheduling.Worker):
             self._pool, self.work, self.compiled = None, None, set()
 
 
-def _pass_on(done: Future[_Result], future: Future[_Result]) -> None:
+def _pass_on(done: Future[Any], future: Future[Any]) -> None:
     """The same outcome, with a worker's death in the lab's words."""
     error = done.exception()
     if isinstance(error, loky.BrokenProcessPool):

@@ -5,9 +5,8 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ffn_lab.store.folders import RunFolder
-from ffn_lab.store.study import Trial
+from ffn_lab.store.study import Grouping, Trial
 from ffn_lab.studies.run.executors import Group, Waiting
-from ffn_lab.studies.run.grouping import Grouping
 
 # TensorFlow never frees a compiled step, so a process is replaced after this many arms or folds.
 _ARMS_A_PROCESS = 8

@@ -9,10 +9,10 @@ import ray
 from ffn_lab.errors import InputError, LabError, RunError, first_line
 from ffn_lab.store.files import WriteError
 from ffn_lab.store.folders import RunFolder
-from ffn_lab.studies.run.executors import Group, LostError, scheduling, worker
+from ffn_lab.store.study import Machine
+from ffn_lab.studies.run.executors import Group, LostError, scheduling
 from ffn_lab.studies.run.executors.remote import archives, host
 from ffn_lab.studies.run.executors.remote.placement import Layout
-from ffn_lab.studies.run.executors.worker import Fitness
 from ffn_lab.system import environment, network
 
 
@@ -38,7 +38,7 @@ class Actor(scheduling.Worker):
         self._examine()
 
     @property
-    def fitness(self) -> Fitness | None:
+    def fitness(self) -> Machine | None:
         """None unless it can run trials now."""
         return self.examination.result() if self.examination.done() and not self.problem else None
 
@@ -81,7 +81,7 @@ class Actor(scheduling.Worker):
             archives.pack(each.path, each.path) if each.has_begun else None for each in folders
         ]
         # Ray would retry it on this actor, which may wait for ever for a node. So the loop does.
-        call = self._host.run.remote(worker.run_group, group, size, begun)
+        call = self._host.run.remote(group, size, begun)
         # Unpacking gets a thread of ours, since Ray's own would hold up every other answer.
         call.future().add_done_callback(lambda done: self._threads.submit(finish, done))
         self.work = future
@@ -105,7 +105,7 @@ class Actor(scheduling.Worker):
         self._full_disk = ""
         self.placed = self._host.node.options(max_task_retries=-1).remote().future()
         examine = self._host.examine.options(max_task_retries=-1)
-        call = examine.remote(worker.examine, *self._study)
+        call = examine.remote(*self._study)
         self.examination: Future[Any] = call.future()
 
     def _receive(self, done: Future[Any], folders: Sequence[RunFolder]) -> None:

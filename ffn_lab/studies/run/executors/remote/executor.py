@@ -1,28 +1,22 @@
-"""The executor for Ray. It plans on this machine, and hands trials to actors that Ray places."""
+"""The executor for Ray, which ships the code, places the actors and restarts them."""
 
-import math
 import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import replace
 
 import ray
 
-from ffn_lab.config import settings
+from ffn_lab.config import RuntimeConfig
 from ffn_lab.errors import InputError, either
 from ffn_lab.store.folders import RunFolder
-from ffn_lab.store.study import ArmPlan, Machine, Plan, Proposal, Speeds, Trial
-from ffn_lab.studies.define.definition import Study
-from ffn_lab.studies.run.executors import Started, Waiting, scheduling, worker
+from ffn_lab.store.study import ArmPlan, Machine, Plan, Speeds, Trial
+from ffn_lab.studies.run.executors import Started, Waiting, scheduling
 from ffn_lab.studies.run.executors.process import Process
 from ffn_lab.studies.run.executors.remote import host, inputs
 from ffn_lab.studies.run.executors.remote.actor import Actor
 from ffn_lab.studies.run.executors.remote.placement import Layout, Node, Pairing
-from ffn_lab.studies.run.executors.worker import Fitness, Launch
-from ffn_lab.studies.run.grouping import Grouping
 from ffn_lab.system.console import warn
-from ffn_lab.system.plugins import Part
 
 _POINTS_OF_A_SEARCH = 3
 _SECONDS_BETWEEN_CHECKS, _SECONDS_TO_BE_PLACED = 0.5, 20
@@ -31,11 +25,10 @@ _SECONDS_BETWEEN_CHECKS, _SECONDS_TO_BE_PLACED = 0.5, 20
 class RayExecutor:
     """It needs a connection to Ray for as long as it lives."""
 
-    def __init__(self, launch: Launch) -> None:
-        self._launch, self._planner = launch, Process()
+    def __init__(self, planner: Process) -> None:
+        self._launch, self._planner, self._is_new = planner.launch, planner, False
         self._actors: list[Actor] = []
         self._threads, self._pairing = ThreadPoolExecutor(4), Pairing()
-        self.groups: dict[str, Grouping] = {}  # Those of the first worker. Each has its own.
         self._warned: set[str] = set()
         self._checked = self._last_placed = 0.0
 
@@ -48,54 +41,38 @@ class RayExecutor:
             self._checked = time.monotonic()
         return min(self._most, len(self._actors)) if self._actors else 0
 
-    def registered(self) -> list[Part]:
-        return self._planner.call(worker.registered, self._launch).result()
+    def expect(self, runtime: RuntimeConfig, *, is_dry: bool) -> RuntimeConfig:
+        self._is_new = True
+        return runtime.model_copy(update={"threads": self._lay_out(runtime).threads})
 
-    def propose(self, study: Study, command: list[str], jobs: int | None) -> Proposal:
-        """The plan is made here, on the CPU, so that it names this machine's files."""
-        self._lay_out(study, jobs)
-        on_cpu: settings.Settings = {"runtime.device": "cpu"}
-        on_cpu["runtime.threads"] = self._layout.threads
-        here = tuple(
-            replace(arm, config=settings.replace(arm.config, on_cpu)) for arm in study.arms
-        )
-        planning = self._planner.call(
-            worker.propose, self._launch, replace(study, arms=here), command, 1
-        )
-        if (proposal := planning.result()).is_outline:
-            return proposal
-        device: settings.Settings = {"runtime.device": study.arms[0].config.runtime.device}
-        arms = [arm.with_settings(device) for arm in proposal.plan.arms]
-        found = self._begin(proposal.plan.model_copy(update={"arms": arms}))
-        pace = min(fitness.pace for fitness in found)
+    def set_up(self, plan: Plan) -> Machine:
+        config = plan.arms[0].config
+        if not self._is_new:
+            self._lay_out(config.runtime)
+        # More workers than trials that can run at once would only keep others from the cluster.
+        seeds = max(round_.seeds for round_ in plan.rounds) * (config.data.folds or 1)
+        at_once = len(plan.arms) * max(_POINTS_OF_A_SEARCH, seeds)
+        self._most = min(self._launch.jobs or at_once, at_once)
+        found = self._begin(plan)
+        kinds = either(sorted({fitness.model for fitness in found}), "and")
         precisions = {fitness.precision for fitness in found}
-        for place, asked in enumerate(study.arms):
-            if asked.config.train.precision == "auto" and len(precisions) == 1:
-                arms[place] = arms[place].with_settings({"train.precision": min(precisions)})
-        arms = [arm.model_copy(update={"trial_seconds": arm.trial_seconds * pace}) for arm in arms]
-        nodes = {fitness.node for fitness in found}
-        kinds = either(sorted({fitness.device for fitness in found}), "and")
-        return Proposal(
-            plan=proposal.plan.model_copy(update={"arms": arms}),
-            machine=self._machine(found),
-            device=f"{kinds} on {len(nodes)} node(s) of the Ray cluster",
-            overview=proposal.overview,
+        return Machine(
+            jobs=self.jobs,
+            threads=self._layout.threads,
+            gpus=sum(node.gpus for node in _nodes().values()) if self._layout.gpus else 0,
+            builds=frozenset().union(*(fitness.builds for fitness in found)),
+            groups=found[0].groups,  # Each worker has its own.
+            device=f"{kinds} on {len({f.node for f in found})} node(s) of the Ray cluster",
+            pace=min(fitness.pace for fitness in found),
+            precision=precisions.pop() if len(precisions) == 1 else "float32",
         )
-
-    def renew(self, plan: Plan) -> Plan:
-        on_cpu = plan.arms[0].config.runtime.model_copy(update={"device": "cpu"})
-        return self._planner.call(worker.renew, self._launch, plan, on_cpu).result()
 
     def speeds(self, arms: Sequence[ArmPlan]) -> Speeds:
         """A node's devices may be serving others."""
         return Speeds()
 
-    def survey(self, plan: Plan, jobs: int | None) -> Machine:
-        self._lay_out(plan, jobs)
-        return self._machine(self._begin(plan))
-
     def start(self, waiting: Waiting) -> Started | None:
-        kinds = {actor: actor.fitness.device for actor in self._actors if actor.fitness}
+        kinds = {actor: actor.fitness.model for actor in self._actors if actor.fitness}
         present = Counter(kinds.values())
 
         def allows(actor: Actor, trial: Trial, folder: RunFolder) -> bool:
@@ -116,8 +93,7 @@ class RayExecutor:
 
     def close(self) -> None:
         """The running trials save, and come back as far as they have got."""
-        self._planner.interrupt()
-        self._planner.end()
+        self._planner.close()
         try:
             for actor in self._actors:
                 actor.interrupt()
@@ -126,18 +102,16 @@ class RayExecutor:
             while self._actors:
                 self._actors.pop().end()
 
-    def _lay_out(self, study: Study | Plan, jobs: int | None) -> None:
-        config, is_new = study.arms[0].config, isinstance(study, Study)
-        self._layout = Layout.of([*_nodes().values()], config.runtime, jobs, is_new=is_new)
-        # More workers than trials that can run at once would only keep others from the cluster.
-        seeds = max(round_.seeds for round_ in study.rounds) * (config.data.folds or 1)
-        self._most = int(min(jobs or math.inf, len(study.arms) * max(_POINTS_OF_A_SEARCH, seeds)))
+    def _lay_out(self, runtime: RuntimeConfig) -> Layout:
+        nodes = [*_nodes().values()]
+        self._layout = Layout.of(nodes, runtime, self._launch.jobs, is_new=self._is_new)
+        return self._layout
 
-    def _begin(self, plan: Plan) -> list[Fitness]:
+    def _begin(self, plan: Plan) -> list[Machine]:
         """Start the workers, and wait for the checks of all that Ray has found a place for."""
         self.close()
         packed = inputs.packed(plan, self._launch.plugins)
-        self._study = host.versions(), ray.put(plan), ray.put(packed), self._launch.together
+        self._study = host.versions(), ray.put(plan), ray.put(packed), self._launch
         self._last_placed = time.monotonic()
         self._fill()
         while True:
@@ -149,21 +123,12 @@ class RayExecutor:
             self._report()
             if placed and all(actor.examination.done() for actor in placed):
                 if found := [actor.fitness for actor in placed if actor.fitness]:
-                    self.groups = found[0].groups
                     return found
                 if len(placed) == len(self._actors):
                     raise InputError(
                         "No node of the cluster can run the trials, for the reasons above. Add "
                         "one that can, with `ray start --address=HOST:PORT`."
                     )
-
-    def _machine(self, found: list[Fitness]) -> Machine:
-        return Machine(
-            jobs=self.jobs,
-            threads=self._layout.threads,
-            gpus=sum(node.gpus for node in _nodes().values()) if self._layout.gpus else 0,
-            builds=frozenset(fitness.build for fitness in found),
-        )
 
     def _fill(self) -> None:
         """Ask for as many workers as the nodes have room for. Ray restarts those that it loses."""

@@ -9,7 +9,7 @@ import shutil
 import socket
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,13 +19,13 @@ import ffn_lab
 from ffn_lab.errors import InputError, LabError
 from ffn_lab.store import files
 from ffn_lab.store.folders import RunFolder
-from ffn_lab.store.study import Plan, Trial
+from ffn_lab.store.study import Machine, Plan, Trial
 from ffn_lab.studies.run import reuse
 from ffn_lab.studies.run.executors import Group, LostError
-from ffn_lab.studies.run.executors.process import Process, RunGroup
+from ffn_lab.studies.run.executors.launch import Launch
+from ffn_lab.studies.run.executors.process import Process
 from ffn_lab.studies.run.executors.remote import archives
 from ffn_lab.studies.run.executors.remote.inputs import Inputs
-from ffn_lab.studies.run.executors.worker import Fitness, Launch
 from ffn_lab.system import source
 
 _SCRATCH = "ffn_lab_trial_"
@@ -40,23 +40,24 @@ def versions() -> dict[str, str]:
 
 class Host:
     def __init__(self, *, uses_gpus: bool) -> None:
-        self._inputs, self._launch, self._is_examined = Inputs(), Launch(()), False
+        self._inputs, self._is_examined = Inputs(), False
         sweep()
         # Ray hides no GPU from an actor that asks for none.
-        self._process = Process({} if uses_gpus else {"CUDA_VISIBLE_DEVICES": ""})
+        self._process = Process(Launch(), {} if uses_gpus else {"CUDA_VISIBLE_DEVICES": ""})
 
     def examine(
         self,
-        examine: Callable[[Launch, Plan, int], Fitness],
         expected: Mapping[str, str],
         plan: Plan,
         inputs: Inputs,
-        together: int | None = None,
-        sharing: int = 1,
-    ) -> Fitness | LabError:
+        launch: Launch,
+        sharing: int,
+    ) -> Machine | LabError:
         """Errors are returned, since Ray would wrap them in its own."""
         self._inputs = replace(inputs, archives={})
-        self._launch = Launch(inputs.plugin_paths(), together)
+        self._process.launch = replace(
+            launch, plugins=inputs.plugin_paths(), is_for_a_cluster=False
+        )
         try:
             for name, version in versions().items():
                 if expected.get(name, version) != version:
@@ -66,14 +67,14 @@ class Host:
                     )
             inputs.unpack()
             here = plan.model_copy(update={"arms": list(map(inputs.moved, plan.arms))})
-            fitness = self._process.call(examine, self._launch, here, sharing).result()
+            fitness = self._process.call("examine", here, sharing).result()
         except LabError as error:
             return self._reworded(error)
         self._is_examined = True
         return fitness
 
     def run(
-        self, run_group: RunGroup, group: Group, size: int, begun: Sequence[bytes | None]
+        self, group: Group, size: int, begun: Sequence[bytes | None]
     ) -> tuple[list[bytes | None], LabError | None]:
         """Each trial's folder, as it should be at home, and the error that the group ended with."""
         if not self._is_examined:
@@ -89,7 +90,7 @@ class Host:
                     if content:
                         archives.unpack(content, folder.path, replace=True)
                 try:
-                    self._process.run(run_group, self._launch, here, size).result()
+                    self._process.run(here, size).result()
                 except LabError as error:
                     failure = self._reworded(error)
                 pairs = zip(here, group, strict=True)

@@ -1,0 +1,1 @@
+"""A user's part: loading it, checking it, and knowing it again."""

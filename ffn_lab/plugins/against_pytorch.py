@@ -1,0 +1,142 @@
+"""Holds a translated block to the outputs, gradients and buffers of the module itself."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+import torch
+
+from ffn_lab.backend import torch_private
+from ffn_lab.errors import first_line
+from ffn_lab.torch_blocks import graphs, hidden_state, tensors
+from ffn_lab.torch_blocks.layer import TorchBlock
+
+TOLERANCE = 1e-4  # Of the largest value in a tensor.
+# Rounding can flip a ReLU or a choice among the top k. It does not do so at every try.
+_TRIES = 4
+_Results = dict[str, np.ndarray]
+
+
+def check(block: TorchBlock, vocabulary: int) -> None:
+    def call(module: torch.nn.Module, seed: int) -> torch.Tensor:
+        x, _, ids = _batch(block, vocabulary, seed)
+        with _in_eager_pytorch(module, seed):
+            return module(torch.tensor(x), **_tokens(block, ids))
+
+    width = block.source.first_shape[-1]
+    hidden_state.check(block.new_module(width), block.new_module(width), call)
+    for training in (False, True):
+        for seed in range(_TRIES):
+            found = differences(block, vocabulary, training=training, seed=seed)
+            if not (wrong := [name for name, gap in found.items() if not gap <= TOLERANCE]):
+                break
+        else:
+            cause = f"{wrong[0]} differs from PyTorch's by {found[wrong[0]]:.2g} of its size"
+            cause += " in training" if training else ""
+            if "gradient" in wrong[0]:
+                cause += (
+                    ". torch.export keeps no hook and no backward of an autograd.Function, so "
+                    "write a straight-through estimate as x + (f(x) - x).detach()"
+                )
+            raise graphs.refusal(block.source.module, cause)
+
+
+def differences(
+    block: TorchBlock, vocabulary: int, *, training: bool, seed: int = 0
+) -> dict[str, float]:
+    """On a made-up batch, the largest difference in each result as a share of its largest value."""
+    x, direction, ids = _batch(block, vocabulary, seed)
+    module = tensors.moved(block.source.module.train(training), seed)
+    before = {name: t.detach().numpy().copy() for name, t in tensors.of(module).items()}
+    with _in_eager_pytorch(module, seed):
+        theirs, draws = _in_pytorch(module, x, _tokens(block, ids), direction, [*before])
+    with tf.device("CPU"):  # A GPU may round its matmuls to TF32.
+        ours = _in_keras(block, before, x, ids, direction, training, iter(draws))
+    # A gradient that is zero in theory, such as a bias's before a norm, is all rounding.
+    floor = 0.01 * max(_size(values) for name, values in theirs.items() if "gradient" in name)
+    return {
+        name: _gap(ours[name], values) / max(_size(values), floor * ("gradient" in name), 1e-30)
+        for name, values in theirs.items()
+    }
+
+
+def _batch(block: TorchBlock, vocabulary: int, seed: int) -> tuple[np.ndarray, ...]:
+    """An input, a gradient of the output, and token ids."""
+    random = np.random.default_rng(seed)
+    x, direction = random.normal(size=(2, *block.source.first_shape)).astype(np.float32)
+    return x, direction, random.integers(max(1, vocabulary), size=x.shape[:-1])
+
+
+def _tokens(block: TorchBlock, ids: np.ndarray) -> dict[str, torch.Tensor]:
+    return {"tokens": torch.from_numpy(ids)} if block.wants_tokens else {}
+
+
+@contextlib.contextmanager
+def _in_eager_pytorch(module: torch.nn.Module, seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        except (RuntimeError, IndexError) as error:
+            cause = f"it fails in PyTorch itself: {first_line(error)}"
+            raise graphs.refusal(module, cause, graphs.line_of(error)) from error
+
+
+def _in_pytorch(
+    module: torch.nn.Module, x: np.ndarray, inputs: Any, direction: np.ndarray, names: list[str]
+) -> tuple[_Results, list[np.ndarray]]:
+    sources = {"the input": torch.tensor(x, requires_grad=True)}
+    sources |= {name: t for name, t in module.named_parameters() if tensors.is_trained(t)}
+    with torch_private.NotingDraws() as recording:
+        y = module(sources["the input"].clone(), **inputs)
+    if not y.requires_grad:
+        raise graphs.refusal(module, "its output has no gradient, so it cannot learn")
+    gradients = torch.autograd.grad(
+        y, [*sources.values()], torch.tensor(direction).to(y.dtype), materialize_grads=True
+    )
+    found = {"the output": y}
+    found |= {f"the gradient of {name}": g for name, g in zip(sources, gradients, strict=True)}
+    found |= {f"the buffer {name}": t for name, t in module.named_buffers() if name in names}
+    arrays = {name: t.detach().to_dense().numpy().copy() for name, t in found.items()}
+    return arrays, recording.draws
+
+
+def _in_keras(
+    block: TorchBlock,
+    values: _Results,
+    x: np.ndarray,
+    ids: np.ndarray,
+    direction: np.ndarray,
+    training: bool,
+    draws: Iterator[np.ndarray],
+) -> _Results:
+    source, held = block.source, block.source.tensors.items()
+    given = {id(tensor): tf.constant(values[name]) for name, tensor in held}  # Some are tied.
+    sources = {name: given[id(tensor)] for name, tensor in held if tensors.is_trained(tensor)}
+    sources["the input"] = tf.constant(x)
+    with tf.GradientTape() as tape:
+        tape.watch(sources)
+        given |= {id(t): tf.transpose(given[id(t)]) for _, t in held if source.is_kernel(t)}
+        with keras.StatelessScope([(source.weights[key], value) for key, value in given.items()]):
+            y = block.translated(
+                sources["the input"], tf.constant(ids), training, lambda _: next(draws)
+            )
+            found = {f"the buffer {name}": block.value_of(t) for name, t in held}
+    gradients = tape.gradient(y, sources, tf.constant(direction), unconnected_gradients="zero")
+    found |= {f"the gradient of {name}": gradient for name, gradient in gradients.items()}
+    return {
+        name: tf.convert_to_tensor(t).numpy() for name, t in (found | {"the output": y}).items()
+    }
+
+
+def _size(values: np.ndarray) -> float:
+    return float(np.abs(values[np.isfinite(values)].astype(float)).max(initial=0))
+
+
+def _gap(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """What is not finite in PyTorch is the block's own fault, which other checks report."""
+    is_finite = np.isfinite(theirs)
+    return float(np.abs(ours[is_finite].astype(float) - theirs[is_finite]).max(initial=0))

@@ -1,0 +1,1 @@
+"""One run or group of runs, from its settings to its summary."""

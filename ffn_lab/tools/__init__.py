@@ -1,1 +1,0 @@
-"""What is done to one model: train, evaluate, predict, export, inspect, edit and check."""
