@@ -227,7 +227,7 @@ def test_planning_the_small_challenge_builds_few_models(tmp_path, monkeypatch):
     )
     stamp.write_text("{}")
     built, new = [], keras.Model.__init__
-    monkeypatch.setattr(keras.Model, "__init__", lambda *a, **k: built.append(new(*a, **k)))
+    monkeypatch.setattr(keras.Model, "__init__", lambda m, *a, **k: built.append(new(m, *a, **k)))
     text = {"data.dataset": file(tmp_path, "".join(map(chr, range(48, 48 + 65))) * 500, "text.txt")}
     star = ROOT / "examples" / "star_block.py"
     plan = api.challenge(star, text, dry_run=True, workdir=tmp_path / "new")

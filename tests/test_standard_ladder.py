@@ -157,7 +157,7 @@ def test_any_number_of_shards_has_the_same_tokenizer_and_held_out_text(site):
 def test_the_two_smallest_sizes_run_and_a_shorter_ladder_reuses_their_rivals(
     site, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fineweb, "SHARD_TOKENS", 2000)
+    monkeypatch.setattr(fineweb, "SHARD_TOKENS", 1000)
     short = {"train.steps": 6, "train.batch_size": 1, "train.learning_rate": 0.01}
     short["train.optimizer"] = "adamw"  # Muon would take most of such a small step.
     short |= {"model.context": 64, "data.evaluation_bytes": 1000, "probes.enabled": False}
@@ -166,7 +166,7 @@ def test_the_two_smallest_sizes_run_and_a_shorter_ladder_reuses_their_rivals(
         "relu2", **options, sizes="blocks:0.8M,blocks:2.7M", workdir=tmp_path / "a"
     )
     assert found["status"] == "finished" and found["dataset"] == "FineWeb-Edu"
-    needed = -(-max(arm["training_data"] for arm in found["arms"]) // 2000)
+    needed = -(-max(arm["training_data"] for arm in found["arms"]) // 1000)
     assert fetched(site) == [*range(needed + 1)] and 1 < needed < 3
     (rival,) = found["rivals"]
     assert len(rival["sizes"]) == 2 and rival["longer"]["times"] == 4

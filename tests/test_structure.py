@@ -16,7 +16,7 @@ def test_the_docs_link_to_files_and_headings_that_exist():
         titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {"", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)}
 
-    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / link if link else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (

@@ -26,6 +26,7 @@ from ffn_lab.config.fields import (
 )
 from ffn_lab.config.kinds import is_arrays, names_a_text, table_form, task_named
 from ffn_lab.config.model import SEES_LATER_TOKENS, ModelConfig
+from ffn_lab.errors import InputError
 
 VOCABULARIES = range(257, 1_000_001)  # A BPE starts from the bytes and a separator.
 
@@ -95,6 +96,15 @@ class DataConfig(Section):
     flip: bool = False
     erase: Probability = 0.0
     mixup: Annotated[NonNegative, Field(le=100)] = 0.0
+
+    @property
+    def tfds_folder(self) -> str:
+        folder = self.data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
+        if "://" in folder:
+            raise InputError(
+                f"{folder} is not on this machine. Copy or mount it, and give its path."
+            )
+        return os.path.expanduser(folder)
 
     @property
     def is_table(self) -> bool:

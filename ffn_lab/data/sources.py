@@ -55,7 +55,7 @@ def load(
     name = canonical(config.dataset or (DEFAULT_TEXT if context else DEFAULT))
     if context:
         try:
-            return text.load(name, _data_dir(config), config, context, tokenizer, seen), name
+            return text.load(name, config, context, tokenizer, seen), name
         except DataUnavailableError as error:
             if config.dataset is not None:
                 raise
@@ -63,7 +63,7 @@ def load(
                 f"Using Python's own language reference as the text, NOT Tiny Shakespeare. {error}"
             )
             name = str(python_reference())
-            return text.load(name, _data_dir(config), config, context, tokenizer, seen), name
+            return text.load(name, config, context, tokenizer, seen), name
     try:
         source = read(name, config, readers, known)
     except DataUnavailableError as error:
@@ -75,17 +75,6 @@ def load(
         )
         name, source = "digits", read("digits", config, readers, known)
     return held_out.new_to(statistics.dataset(source, config, known), seen), name
-
-
-def whole_text(
-    name: str,
-    config: DataConfig,
-    context: int,
-    tokenizer: Tokenizer,
-    seen: np.ndarray | None,
-) -> tuple[str, str, Split]:
-    """A corpus's name, and its own test split or else all of it, less what was `seen`."""
-    return text.load_whole(name, _data_dir(config), config, context, tokenizer, seen)
 
 
 def canonical(dataset: str) -> str:
@@ -143,7 +132,7 @@ def _debian_folder(wanted: Wanted) -> Path | None:
     """Debian's copy of Fashion-MNIST, unless TFDS has prepared one."""
     if wanted.name != DEFAULT:
         return None
-    if any(Path(_data_dir(wanted.config), DEFAULT).glob("[0-9]*/dataset_info.json")):
+    if any(Path(wanted.config.tfds_folder, DEFAULT).glob("[0-9]*/dataset_info.json")):
         return None
     roots = (os.environ.get("XDG_DATA_DIRS") or "/usr/local/share:/usr/share").split(":")
     return next(filter(Path.is_dir, (Path(root, "datasets/fashion-mnist") for root in roots)), None)
@@ -158,7 +147,7 @@ def _debian(wanted: Wanted) -> Source:
 def _tfds(wanted: Wanted) -> Source:
     from ffn_lab.data.tfds import source  # TFDS takes seconds to import.
 
-    return source.load(wanted.name, _data_dir(wanted.config), wanted.config, wanted.readers)
+    return source.load(wanted.name, wanted.config.tfds_folder, wanted.config, wanted.readers)
 
 
 SOURCES = {
@@ -222,10 +211,3 @@ def python_reference() -> Path:
     if not path.exists():
         files.write_text(path, "\n\n".join(passages))
     return path
-
-
-def _data_dir(config: DataConfig) -> str:
-    data_dir = config.data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")
-    if "://" in data_dir:
-        raise InputError(f"{data_dir} is not on this machine. Copy or mount it, and give its path.")
-    return os.path.expanduser(data_dir)

@@ -18,7 +18,7 @@ _MASKED = -1e30
 
 
 @parts.serializable
-class SelfAttention(Composite):
+class SelfAttention(parts.KeepsShape, Composite):
     """Keras's multi-head attention of a sequence to itself (Vaswani et al. 2017).
 
     Args:
@@ -75,9 +75,6 @@ class SelfAttention(Composite):
     def down(self) -> keras.Layer:
         return self.attention.output_dense
 
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
-
     def multiply_adds(self, input_shape: Shape) -> int:
         """Four maps, the scores and the weighted sum. The masked half is computed too."""
         _, tokens, width = input_shape
@@ -89,7 +86,7 @@ class SelfAttention(Composite):
 
 
 @parts.serializable
-class GroupedAttention(Composite):
+class GroupedAttention(parts.KeepsShape, Composite):
     """Self-attention with the options of Llama's (Touvron et al. 2023).
 
     Args:
@@ -196,9 +193,6 @@ class GroupedAttention(Composite):
         batch, _, tokens, _ = ops.shape(y)
         y = ops.reshape(ops.swapaxes(y, 1, 2), (batch, tokens, self.heads * self.head_size))
         return on_rows(self.down, y)
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
 
     def weight_roles(self) -> list[WeightRole]:
         return [WeightRole(self.first_share, "vector")] if hasattr(self, "first_share") else []

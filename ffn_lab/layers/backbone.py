@@ -20,10 +20,7 @@ class SharingModel(keras.Model):
             return super().call(inputs, training=training, mask=mask)
 
 
-class _WithoutMatmuls(keras.layers.Layer):
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
-
+class _WithoutMatmuls(parts.KeepsShape, keras.layers.Layer):
     def multiply_adds(self, input_shape: Shape) -> int:
         return 0
 

@@ -26,7 +26,7 @@ _ARGUMENTS = (
 
 
 @parts.serializable
-class MixtureOfExperts(Composite):
+class MixtureOfExperts(parts.KeepsShape, Composite):
     """Each token uses the `top_k` experts that a router scores highest (Shazeer et al. 2017).
 
     y = Σ gᵢ·Expertᵢ(x) + Shared(x), where g = score(Wr·x), for x of shape (..., width).
@@ -197,9 +197,6 @@ class MixtureOfExperts(Composite):
             self.add_loss(self.balance_weight * unevenness)
         if self.z_weight:
             self.add_loss(self.z_weight * ops.sum(share * ops.square(ops.logsumexp(logits, -1))))
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
 
     def weight_roles(self) -> list[WeightRole]:
         return [WeightRole(self.router.kernel, "router")]

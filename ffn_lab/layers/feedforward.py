@@ -10,7 +10,7 @@ from ffn_lab.layers.composite import Composite
 
 
 @parts.serializable
-class FeedForward(Composite):
+class FeedForward(parts.KeepsShape, Composite):
     """The transformer's feedforward layer (Vaswani et al. 2017).
 
     y = W2·act(W1·x + b1) + b2, for x of shape (..., width).
@@ -72,9 +72,6 @@ class FeedForward(Composite):
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         return on_rows(lambda x: self.down(self.drop(self.hidden_units(x), training=training)), x)
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
 
     def multiply_adds(self, input_shape: Shape) -> int:
         return parts.rows(input_shape) * parts.kernel_size(self.up, self.down)

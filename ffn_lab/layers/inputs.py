@@ -8,12 +8,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from ffn_lab.backend.tensors import Shape, Tensor
+from ffn_lab.backend.tensors import Tensor
 from ffn_lab.layers import parts
 
 
 @parts.serializable
-class Standardize(keras.layers.Layer):
+class Standardize(parts.KeepsShape, keras.layers.Layer):
     """Raw values to float32: y = (x − mean) / std, for each channel.
 
     With `permute`, the positions are also put in one fixed random order. With `limits`, a channel
@@ -50,16 +50,13 @@ class Standardize(keras.layers.Layer):
         permuted = ops.take(ops.reshape(x, (-1, positions, x.shape[-1])), order, axis=1)
         return ops.reshape(permuted, (-1, *x.shape[1:]))
 
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
-
     def get_config(self) -> dict[str, Any]:
         names = ("mean", "std", "permute", "limits")
         return super().get_config() | {name: getattr(self, name) for name in names}
 
 
 @parts.serializable
-class Shift(keras.layers.Layer):
+class Shift(parts.KeepsShape, keras.layers.Layer):
     """y = x · scale + offset, worked out in float64 and returned in the layer's dtype.
 
     It takes numbers such as Unix times, which float32 would round together, to and from the model.
@@ -76,9 +73,6 @@ class Shift(keras.layers.Layer):
             ops.convert_to_tensor(np.array(value), "float64") for value in (self.scale, self.offset)
         )
         return ops.cast(ops.cast(x, "float64") * scale + offset, self.compute_dtype)
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"offset": self.offset, "scale": self.scale}

@@ -13,7 +13,7 @@ from ffn_lab.layers.token_mixing import TokenMixing
 
 
 @parts.serializable
-class MixerBlock(Composite):
+class MixerBlock(parts.KeepsShape, Composite):
     """MLP-Mixer's block (Tolstikhin et al. 2021).
 
     u = x + TokenMixing(LN(x));  y = u + FeedForward(LN(u)), for x of shape (batch, tokens, width).
@@ -70,9 +70,6 @@ class MixerBlock(Composite):
         if self.parallel:
             return mixed + self.channels.contribution(x, training, tokens)
         return self.channels(mixed, training=training, **registry.tokens_for(self.channels, tokens))
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {

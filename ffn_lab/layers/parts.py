@@ -44,6 +44,13 @@ NORMS: dict[str, Callable[..., keras.Layer]] = {
 }
 
 
+class KeepsShape:
+    """Spares Keras a trace of the layer's call."""
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+
 class WeightRole(NamedTuple):
     """What a layer's `weight_roles` method says of a weight that it made with `add_weight`."""
 

@@ -12,7 +12,7 @@ from ffn_lab.layers.parts import WeightRole
 
 
 @parts.serializable
-class Residual(Composite):
+class Residual(parts.KeepsShape, Composite):
     """A branch f with its skip connection and its norm N (He et al. 2016, Xiong et al. 2020).
 
     pre: y = x + f(N(x)).  post: y = N(x + f(x)).  sandwich: y = x + N(f(N(x))).
@@ -104,9 +104,6 @@ class Residual(Composite):
 
     def call(self, x: Tensor, training: bool = False, tokens: Tensor = None) -> Tensor:
         return self.join(x, self.contribution(x, training, tokens))
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
 
     def weight_roles(self) -> list[WeightRole]:
         return [] if self.layer_scale is None else [WeightRole(self.scale, "vector")]

@@ -50,7 +50,7 @@ class TokenMixing(_AcrossTokens):
 
 
 @parts.serializable
-class TokenLinear(Composite):
+class TokenLinear(parts.KeepsShape, Composite):
     """One linear map across positions, as in ResMLP (Touvron et al. 2021): y = (A·xᵀ + b)ᵀ."""
 
     def __init__(self, *, init: str = "glorot", **kwargs: Any) -> None:
@@ -63,9 +63,6 @@ class TokenLinear(Composite):
 
     def call(self, x: Tensor) -> Tensor:
         return _across_tokens(self.spatial, x)
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
 
     def multiply_adds(self, input_shape: Shape) -> int:
         return input_shape[-1] * parts.kernel_size(self.spatial)
@@ -104,14 +101,11 @@ class SpatialGating(_AcrossTokens):
 
 
 @parts.serializable
-class TokenPooling(keras.layers.Layer):
+class TokenPooling(parts.KeepsShape, keras.layers.Layer):
     """Mixing without weights, after PoolFormer (Yu et al. 2022): y = mean over tokens of x, − x."""
 
     def call(self, x: Tensor) -> Tensor:
         return ops.mean(x, axis=1, keepdims=True) - x
-
-    def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
 
     def multiply_adds(self, input_shape: Shape) -> int:
         return 0

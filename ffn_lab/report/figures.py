@@ -12,10 +12,12 @@ from typing import Any, TypedDict
 import matplotlib
 import matplotlib.ticker
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
 
+from ffn_lab.store.results import ArmResult
 from ffn_lab.system.console import short, warn
 
 INK, MUTED = "#1f2430", "#8a909c"
@@ -132,6 +134,12 @@ class LineStyle(TypedDict):
 
 def line(index: int) -> LineStyle:
     return {"color": colour(index), "linestyle": dashes(index), "marker": marker(index)}
+
+
+def means_and_seeds(axes: Axes, index: int, x: Any, arms: list[ArmResult], scale: float) -> None:
+    axes.plot(x, scale * numbers([arm.mean for arm in arms]), **line(index), markersize=4)
+    for place, seeds in zip(x, (scale * numbers(arm.values) for arm in arms), strict=True):
+        axes.plot([place] * len(seeds), seeds, "_", color=colour(index), alpha=0.5)
 
 
 def legend(figure: Figure, names: list[str], drawn: Collection[int] | None = None) -> None:

@@ -32,10 +32,7 @@ def _scores(axes: Axes, results: Results, lines: list[list[ArmResult]]) -> None:
     longer = {arm.rung.line: arm for arm in results.arms if arm.rung and arm.rung.times_longer > 1}
     for index, arms in enumerate(lines):
         x = numbers([arm.training_flops if has_flops else arm.params for arm in arms])
-        axes.plot(x, scale * numbers([a.mean for a in arms]), **figures.line(index), markersize=4)
-        for place, arm in zip(x, arms, strict=True):
-            seeds = scale * numbers(arm.values)
-            axes.plot([place] * len(seeds), seeds, "_", color=figures.colour(index), alpha=0.5)
+        figures.means_and_seeds(axes, index, x, arms, scale)
         if has_flops and (long := longer.get(arms[0].rung.line if arms[0].rung else "")):
             x, y = numbers([x[0], long.training_flops]), scale * numbers([arms[0].mean, long.mean])
             axes.plot(x, y, "o:", color=figures.colour(index), lw=1, ms=4, fillstyle="none")

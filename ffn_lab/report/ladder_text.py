@@ -6,7 +6,7 @@ from ffn_lab.store.results import ArmResult, Quantity, Results, Rival
 from ffn_lab.store.study import UNITS
 from ffn_lab.system.console import counted, short
 
-_MOST_CLAUSES = 3
+_MOST_CLAUSES = 6
 _FAR = 1.25  # More than the matching of sizes allows by itself.
 _UNDECIDED = "is not clearly different from {}"
 _FORMS = {"better": "beats {}", "worse": "loses to {}", "equivalent": "is equivalent to {}"}
@@ -46,14 +46,13 @@ def answer(results: Results) -> str:
         f"{data_unit(results)} on {device(results)},"
     )
     findings: dict[str, dict[str, list[str]]] = {}  # Rivals with one finding share a clause.
-    most = 2 * _MOST_CLAUSES if results.challengers else _MOST_CLAUSES
-    for rival in rivals[:most]:
+    for rival in rivals[:_MOST_CLAUSES]:
         findings.setdefault(rival.challenger, {}).setdefault(_finding(rival), []).append(rival.name)
     clauses = []
     for name, forms in findings.items():
         *first, last = (_filled(form, who) for form, who in forms.items())
         clauses.append(f"{name} {', '.join([*first, f'and {last}']) if first else last}")
-    if others := len(rivals[most:]):
+    if others := len(rivals[_MOST_CLAUSES:]):
         clauses.append(f"the table has {counted(others, 'more comparison')}")
     return f"{opening} {'; '.join(clauses)}."
 
@@ -126,18 +125,29 @@ def amount(count: int | None) -> str:
 
 def method(results: Results) -> str:
     """The data, and the shape and the recipe as far as all models agree in them."""
-    shared = results.shared_settings
-    forms = {"model.name": "the {} preset", "model.depth": "a depth of {}"}
-    forms |= {"model.context": "a context of {} tokens"} if data_unit(results) == "tokens" else {}
-    forms |= {"train.batch_size": "batches of {}", "train.precision": "{} arithmetic"}
-    facts = [form.format(shared[key]) for key, form in forms.items() if key in shared]
-    if optimizer := _OPTIMIZERS.get(str(shared.get("train.optimizer"))):
-        facts.append(
-            optimizer + (" under µP" if shared.get("model.parametrization") == "mup" else "")
-        )
+    facts = [*_shape(results), *_recipe(results)]
     shared_by_all = f" All use {either(facts, 'and')}." if facts else ""
     where = f"{text_named(results)}, on {device(results)}"
     return f"The models were trained on {where}.{shared_by_all} {matching(results)}"
+
+
+def _shape(results: Results) -> list[str]:
+    forms = {"model.name": "the {} preset", "model.depth": "a depth of {}"}
+    forms |= {"model.context": "a context of {} tokens"} if data_unit(results) == "tokens" else {}
+    return _shared(results, forms)
+
+
+def _recipe(results: Results) -> list[str]:
+    forms = {"train.batch_size": "batches of {}", "train.precision": "{} arithmetic"}
+    found = _shared(results, forms | {"train.weight_decay": "a weight decay of {}"})
+    optimizer = _OPTIMIZERS.get(str(results.shared_settings.get("train.optimizer")))
+    is_mup = results.shared_settings.get("model.parametrization") == "mup"
+    return [*found, optimizer + " under µP" * is_mup] if optimizer else found
+
+
+def _shared(results: Results, forms: dict[str, str]) -> list[str]:
+    shared = results.shared_settings
+    return [form.format(shared[key]) for key, form in forms.items() if key in shared]
 
 
 def grown_sizes(results: Results) -> dict[str, str]:
@@ -205,27 +215,16 @@ def times(quantity: Quantity) -> str:
 
 
 def not_tested(results: Results) -> list[str]:
-    shared = results.shared_settings
     params = max(arm.params or 0 for arm in results.arms)
     data = max(arm.training_data or 0 for arm in results.arms)
-    shape = {"model.name": "the {} backbone", "model.depth": "a depth of {}"}
-    shape |= {"model.context": "a context of {} tokens"} if data_unit(results) == "tokens" else {}
-    fixed = [form.format(shared[key]) for key, form in shape.items() if key in shared]
-    recipe = {
-        "train.optimizer": "{}",
-        "train.weight_decay": "a weight decay of {}",
-        "train.batch_size": "batches of {}",
-        "train.precision": "{}",
-    }
-    used = [form.format(shared[key]) for key, form in recipe.items() if key in shared]
     lines = [
         f"Models of more than {params:,} parameters, or training on more than {data:,} "
         f"{data_unit(results)}.",
         f"Other data than {results.dataset}, and any downstream task.",
     ]
-    if fixed:
+    if fixed := _shape(results):
         lines.append(f"Other models. Every model has {either(fixed, 'and')}.")
-    if used:
+    if used := _recipe(results):
         lines.append(f"Other training settings. Every model trains with {either(used, 'and')}.")
     return [*lines, "Speed with hand-written kernels, or on other hardware."]
 

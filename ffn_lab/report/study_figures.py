@@ -59,20 +59,7 @@ def by_factor(results: Results) -> Figure | None:
     figure, (axes,) = figures.panels(1, 1, 9, 3.4)
     for index, members in enumerate(lines.values()):
         x = [arm.flops_per_example if by_flops else level(arm) for arm in members]
-        axes.plot(
-            x,
-            scale * numbers([a.mean for a in members]),
-            "o",
-            color=colour(index),
-            linestyle=dashes(index),
-        )
-        for place, arm in zip(x, members, strict=True):
-            axes.plot(
-                [place] * len(arm.values),
-                scale * numbers(arm.values),
-                "_",
-                color=colour(index),
-            )
+        figures.means_and_seeds(axes, index, x, members, scale)
     levels = sorted(set(map(level, arms)))
     if by_flops or (levels[0] > 0 and levels[-1] >= 8 * levels[0]):
         figures.log_axis(axes.xaxis)
@@ -94,20 +81,12 @@ def curves(results: Results) -> Figure | None:
     for axes, split in zip(panels, ("train", "validation"), strict=True):
         floor = []
         for index, arm in enumerate(results.arms):
-            steps, values = (
-                arm.curves[split].steps,
-                results.metric.scale * numbers(arm.curves[split].values),
-            )
+            steps = arm.curves[split].steps
+            values = results.metric.scale * numbers(arm.curves[split].values)
             if steps:
                 axes.plot(steps, values.mean(0), color=colour(index), linestyle=dashes(index))
-                axes.fill_between(
-                    steps,
-                    values.min(0),
-                    values.max(0),
-                    color=colour(index),
-                    alpha=0.18,
-                    linewidth=0,
-                )
+                band = values.min(0), values.max(0)
+                axes.fill_between(steps, *band, color=colour(index), alpha=0.18, linewidth=0)
                 floor += list(values[:, len(steps) // 10 :].ravel())
         if len(floor) > 1 and (spread := np.nanmax(floor) - np.nanmin(floor)) > 0:
             axes.set_ylim(np.nanmin(floor) - spread / 20, np.nanmax(floor) + spread / 20)
@@ -173,8 +152,7 @@ def _scouting(axes: Axes, results: Results, arm: ArmResult, index: int) -> None:
     trials = [trial for trial in first if arm.weight_decay in (None, trial.weight_decay)]
     x = numbers([trial.learning_rate for trial in trials])
     y = results.metric.scale * numbers([trial.value for trial in trials])
-    style = {"color": colour(index), "linestyle": dashes(index)}
-    axes.plot(x, y, marker=figures.marker(index), markersize=4, **style)
+    axes.plot(x, y, markersize=4, **figures.line(index))
     _mark_lost(axes, x[np.isnan(y)], index)
     split = "train" if results.split == "train" else "validation"
     axes.set(ylabel=_label(results, split), title="the scouting seed")

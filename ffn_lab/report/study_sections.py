@@ -116,10 +116,8 @@ def _cost(results: Results) -> Section:
 
 
 def _curves(results: Results) -> Section:
-    where, is_sampled = (
-        ladder_text.at(results),
-        results.shared_settings.get("train.evaluation") == "sample",
-    )
+    where = ladder_text.at(results)
+    is_sampled = results.shared_settings.get("train.evaluation") == "sample"
     caption = (
         f"Learning curves{where}. Each line is the mean over finished seeds, in a band from the "
         "lowest to the highest. Training values are those of the augmented batches"

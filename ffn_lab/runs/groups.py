@@ -81,10 +81,8 @@ def execute(runs: Sequence[Run], folders: Sequence[RunFolder], size: int) -> Non
         for run, folder in zip(runs, folders, strict=True):
             run.execute(folder, resume=folder.has_begun)
         return
-    waiting, limits = (
-        [run for run in runs if isinstance(run, Network)],
-        first.session.largest_groups,
-    )
+    waiting = [run for run in runs if isinstance(run, Network)]
+    limits = first.session.largest_groups
     key = session.compiled_as(first.config, first.data, first.session.cluster)
     while waiting:
         size = min(size, limits.get(key, size))

@@ -14,6 +14,7 @@ from ffn_lab.data import held_out, sources, statistics
 from ffn_lab.data.dataset import Dataset, Tokenizer
 from ffn_lab.data.rows import Split
 from ffn_lab.data.text import tokenizers
+from ffn_lab.data.text.source import load_whole
 from ffn_lab.errors import InputError, first_line
 from ffn_lab.models import builder, cost, whole
 from ffn_lab.models.cost import Cost
@@ -87,7 +88,7 @@ class Trained:
         """The name of the data, and which part of it to score: its test split, or else all."""
         name = self._dataset
         if self.tokenizer and (context := self.config.model.window):
-            return sources.whole_text(name, self.config.data, context, self.tokenizer, self.seen())
+            return load_whole(name, self.config.data, context, self.tokenizer, self.seen())
         if not os.path.isabs(name):
             data = self.load_data()
             return data.spec.name, "test", data.test

@@ -20,6 +20,7 @@ from ffn_lab.errors import InputError, first_line
 from ffn_lab.store import files, migrations
 from ffn_lab.store.base import FORMAT, Json, Record, Stored
 from ffn_lab.store.run import (
+    SPLITS,
     Fingerprints,
     MetricsLine,
     Outcome,
@@ -27,7 +28,6 @@ from ffn_lab.store.run import (
     ProbeLine,
     SplitName,
     SplitParts,
-    split_name,
 )
 from ffn_lab.store.spec import DataSpec
 from ffn_lab.store.study import Plan, Speeds, Stamp
@@ -123,12 +123,20 @@ class Folder:
             lock.release()
 
 
+def _results(place: Path) -> Json:
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        return {**json.loads((place / "results.json").read_bytes())}
+    return {}
+
+
+FROM_TRIALS = (  # All that a study holds beside its plan.
+    *("trials", "trained_on", "why", "speeds.json", "leaderboard.json", "figures", "tensorboard"),
+    *("results.json", "results.csv", "results.md", "results.tex", "report.html"),
+)
 _OUR_NAMES = (
-    *("data.json", "summary.json", "metrics.jsonl", "model.keras", "checkpoints", "tensorboard"),
-    *("trials", "results.json", "results.csv", "results.md", "results.tex", "report.html"),
-    *("study.yaml", "figures", "probes.jsonl", "inspect.html", "inspect.json", "parts.json"),
-    *("tokenizer.json", "units.csv", "trained_on.npy", "trained_on.json", "trained_on"),
-    *("fingerprints.json", "speeds.json", "leaderboard.json", "why"),
+    *(*FROM_TRIALS, "study.yaml", "data.json", "summary.json", "metrics.jsonl", "model.keras"),
+    *("checkpoints", "probes.jsonl", "inspect.html", "inspect.json", "parts.json", "units.csv"),
+    *("tokenizer.json", "trained_on.npy", "trained_on.json", "fingerprints.json"),
 )
 
 
@@ -281,20 +289,14 @@ class StudyFolder(Folder):
 
     def reported_split(self) -> SplitName | None:
         """That of results.json, if it can be read."""
-        try:
-            return split_name(json.loads((self.path / "results.json").read_bytes())["split"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+        split = _results(self.path).get("split")
+        return next((name for name in SPLITS if name == split), None)
 
     def earlier_results(self, plan: Plan, split: SplitName) -> Json | None:
         """What a finished study stored, if an earlier method decided it."""
-        places = (self.path, self.path / split) if plan.by_earlier_method else ()
-        for place in places:
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                found: Json = json.loads((place / "results.json").read_bytes())
-                if (found["status"], found["split"]) == ("finished", split):
-                    return found
-        return None
+        stored = map(_results, (self.path, self.path / split) if plan.by_earlier_method else ())
+        finished = (found for found in stored if found.get("status") == "finished")
+        return next((found for found in finished if found["split"] == split), None)
 
     def write_speeds(self, speeds: Speeds) -> None:
         files.write_record(self.path / "speeds.json", speeds)

@@ -45,10 +45,8 @@ def of_settings(found: Mapping[str, object]) -> Mapping[str, object]:
     if is_before_6 and dataset.is_absolute() and dataset.is_dir() and not found.get("data.target"):
         upgraded["data.outer_classes"] = found.get("model.stem") != "tokens"
     rules = [name for name in _SWITCHES if upgraded.pop(f"model.{name}", is_before_6)]
-    model, has_files = (
-        settings.validate(upgraded).model,
-        any(k.startswith("plugins.") for k in found),
-    )
+    model = settings.validate(upgraded).model
+    has_files = any(key.startswith("plugins.") for key in found)
     rules = rules if model.plugin_parts else []
     # Before format 8, a plug-in could take the name moe, and have an argument `depth` of its own.
     rules += ["own_moe"] if has_files and "moe" in model.all_blocks else []
@@ -143,10 +141,8 @@ def _plan(plan: Json, folder: Path) -> Json:
     rounds = plan.get("looks") or plan.get("rounds") or [{"seeds": plan["seeds"], "alpha": 0.03}]
     is_earlier, seeds = version < 6 or "published" in plan, []
     for arm in plan["arms"]:
-        found, trials = (
-            dict(of_settings(settings.flatten(arm["config"]))),
-            folder / "trials" / arm["folder"],
-        )
+        found = dict(of_settings(settings.flatten(arm["config"])))
+        trials = folder / "trials" / arm["folder"]
         arm["config"] = settings.validate(
             with_earlier_choices(found, next(trials.glob("*/data.json"), None))
         )

@@ -346,9 +346,7 @@ class Proposal(Record):
     plan: Plan
     machine: Machine
     overview: list[str] = Field(default_factory=list)
-    needs: list[Needs] = Field(
-        default_factory=list
-    )  # If its text is yet to be downloaded and read.
+    needs: list[Needs] = Field(default_factory=list)  # If its text is yet to be read.
 
 
 class DryRun(Record):

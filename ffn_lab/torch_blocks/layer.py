@@ -1,4 +1,7 @@
-"""The Keras layer that stands in for a user's `torch.nn.Module`."""
+"""The Keras layer that stands in for a user's `torch.nn.Module`.
+
+It exports the module anew for each shape and mode, so that no branch on a size is frozen.
+"""
 
 import inspect
 import random

@@ -1,4 +1,7 @@
-"""What one run keeps to itself while it trains, alone or in a group: its position and its logs."""
+"""What one run keeps to itself while it trains, alone or in a group: its position and its logs.
+
+It joins when its group reaches its checkpoint's step, so any trials can resume together.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """A model's trainable weights, stacked by role and shape.
 
 The optimizer then updates a dozen tensors whatever the depth, Muon orthogonalises all matrices of
-one shape in one batched product, and a deep model compiles quickly.
+one shape in one batched product, and a deep model compiles quickly. Checkpoints store the
+weights one by one, so they do not depend on the stacking.
 """
 
 from collections.abc import Mapping, Sequence

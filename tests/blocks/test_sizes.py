@@ -64,7 +64,9 @@ def test_a_block_that_rounds_hidden_grows_in_steps_under_4_percent_of_gelu(name)
 @pytest.mark.parametrize("name", ["product_keys", "peer", "low_rank", "monarch", "kan"])
 def test_a_block_can_be_matched_with_gelu_at_the_smallest_width(name):
     assert counts(name, hidden=1)[1] < counts(name, hidden=H)[1]
-    arms = {block: (config(block).model, TEXT) for block in ("ffn", name)}
+    arms = {
+        block: (config(block).model, lambda m: cost.measure(m, TEXT)) for block in ("ffn", name)
+    }
     model = matching.match(arms, "active", "first", {name: "ffn"})[0][name]
     active = counts(name, hidden=round(model.expansion * W))[1]
     assert model.width == W and active == pytest.approx(8 * W**2, rel=0.02)

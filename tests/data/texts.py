@@ -16,7 +16,7 @@ def load(path, context=8, tokenizer=None, seen=None, **keys):
 
 
 def load_whole(path, tokenizer, seen=None, context=8, **keys):
-    return source.load_whole(str(path), "", DataConfig(**keys), context, tokenizer, seen)
+    return source.load_whole(str(path), DataConfig(**keys), context, tokenizer, seen)
 
 
 def labels_of(split):

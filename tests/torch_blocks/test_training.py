@@ -15,7 +15,6 @@ from ffn_lab import api, layers
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder, cost, params
 from ffn_lab.plugins import checks
-from ffn_lab.runs import groups
 from ffn_lab.training.state import load_weights
 from tests.models.plugged import TEXT, config
 from tests.support import ROOT, TINY, ready, take_steps, verses
@@ -172,7 +171,7 @@ def test_a_memory_passes_a_challenges_checks_and_trains_in_groups():
         "agreement with PyTorch",
     ]
     _, run, _ = ready({"model.block": "pkm"})
-    assert groups._why_singly(run) is None
+    assert run.session.trainer(run.config, run.data, run.cost, [run.built()], 2).trials == 2
 
 
 def test_training_updates_a_batch_norms_statistics():

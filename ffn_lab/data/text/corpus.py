@@ -96,11 +96,11 @@ def at(path: Path, config: DataConfig, tokenizer: Tokenizer | None) -> Corpus:
     return Corpus(path.name, str(path), everything, parts, is_one_text, tuple(cautions), vocabulary)
 
 
-def from_tfds(name: str, data_dir: str, config: DataConfig) -> Corpus:
+def from_tfds(name: str, config: DataConfig) -> Corpus:
     """tiny_shakespeare's three splits are one text."""
     from ffn_lab.data.tfds import download, texts  # TFDS takes seconds to import.
 
-    builder = download.find_builder(name, data_dir)
+    builder = download.find_builder(name, config.tfds_folder)
     is_one_text = builder.name == DEFAULT_TEXT
     field = readers.field(texts.fields(builder), config, name)
     download.prepare(builder)

@@ -2,7 +2,7 @@
 
 The splits that it comes with are kept, and each of the others takes a twentieth of the training
 part. One text gives its end. Documents stay whole and go by a hash of their text, so neither their
-order nor their files matter.
+order nor their files matter. So every tokenizer is scored on the same text, and learns none of it.
 """
 
 import hashlib

@@ -22,7 +22,6 @@ _NAMES = ("training", "validation", "test")
 
 def load(
     name: str,
-    data_dir: str,
     config: DataConfig,
     context: int,
     tokenizer: Tokenizer | None,
@@ -33,7 +32,7 @@ def load(
     What that model has `seen` is taken out of the held-out splits, and changes nothing else.
     """
     tokenizer = tokenizer or tokenizers.published(config.tokens)
-    found = _corpus(name, data_dir, config, tokenizer)
+    found = _corpus(name, config, tokenizer)
     if TRAIN not in found.parts:
         raise InputError(f"{name} has only held-out splits. Add its training files, or give one.")
     if not tokenizer and (fineweb.shards(name) or 1) > 1 and config.tokens.startswith("bpe:"):
@@ -82,15 +81,10 @@ def load(
 
 
 def load_whole(
-    name: str,
-    data_dir: str,
-    config: DataConfig,
-    context: int,
-    tokenizer: Tokenizer,
-    seen: np.ndarray | None,
+    name: str, config: DataConfig, context: int, tokenizer: Tokenizer, seen: np.ndarray | None
 ) -> tuple[str, str, Split]:
     """The data's name, which part of it is scored (its own test split, or else all), and that."""
-    given = _corpus(name, data_dir, config, tokenizer)
+    given = _corpus(name, config, tokenizer)
     found = given.to_score()
     with cache.entry(found, config) as entry:
         text = entry.tokens(tokenizer) if seen is None else entry.unseen_tokens(tokenizer, seen)
@@ -103,12 +97,12 @@ def load_whole(
     return found.name, "test" if TEST in given.parts else "all", rows
 
 
-def _corpus(name: str, data_dir: str, config: DataConfig, tokenizer: Tokenizer | None) -> Corpus:
+def _corpus(name: str, config: DataConfig, tokenizer: Tokenizer | None) -> Corpus:
     if os.path.isabs(name):
         return corpus.at(Path(name), config, tokenizer)
     if (shards := fineweb.shards(name)) is not None:
         return fineweb.corpus(shards or 1, config)
-    return corpus.from_tfds(name, data_dir, config)
+    return corpus.from_tfds(name, config)
 
 
 def _check_enough(found: Corpus, text: Tokenized, context: int, left_out: list[int]) -> None:

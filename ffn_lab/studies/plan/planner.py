@@ -20,7 +20,7 @@ from ffn_lab.store.spec import DataSpec
 from ffn_lab.store.study import ArmPlan, Machine, Plan, Proposal
 from ffn_lab.studies import ladders, matching
 from ffn_lab.studies.decide import screening
-from ffn_lab.studies.plan import fairness, tasks, texts
+from ffn_lab.studies.plan import fairness, texts
 from ffn_lab.studies.spec import Arm, StudySpec
 from ffn_lab.system.console import warn
 from ffn_lab.training import estimate
@@ -39,7 +39,7 @@ def outline(
     spec = fairness.settled(spec, arms, session)
     arms, absent = spec.models(), dict[str, str]()
     if spec.task:
-        arms, absent = tasks.settled(spec.task, arms, session)
+        arms, absent = fairness.in_a_task(spec.task, arms, session)
         passed = _checked(spec, arms, session)
     metric, margin = _measure(spec, arms, data.spec)
     arms = [arm.with_settings(_filled_in(arm, machine, metric, default)) for arm in arms]

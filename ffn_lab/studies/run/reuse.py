@@ -14,7 +14,7 @@ from ffn_lab.config import settings
 from ffn_lab.config.given import PathLike
 from ffn_lab.errors import InputError
 from ffn_lab.store import files
-from ffn_lab.store.folders import RunFolder, StudyFolder
+from ffn_lab.store.folders import FROM_TRIALS, RunFolder, StudyFolder
 from ffn_lab.store.run import SPLITS, Summary
 from ffn_lab.store.study import Trial
 
@@ -26,17 +26,6 @@ _BESIDE_THE_POINT = (
 )
 _EARLIER = "earlier_"
 _TRIALS = ("trials", "*/trials", f"*/{_EARLIER}*/trials", "why/*/trials", "*/why/*/trials")
-_OF_ITS_TRIALS = (
-    "trials",
-    "trained_on",
-    "why",
-    "speeds.json",
-    "leaderboard.json",
-    *(f"results.{kind}" for kind in ("json", "csv", "md", "tex")),
-    "report.html",
-    "figures",
-    "tensorboard",
-)
 
 
 def identity(trial: Trial) -> str:
@@ -93,10 +82,8 @@ def set_aside(folder: StudyFolder) -> Path | None:
         earlier.mkdir()
         for name in (folder.MARKER, folder.definition.name):
             shutil.copy(folder.path / name, earlier)
-        for name in (
-            *_OF_ITS_TRIALS,
-            *(s for s in SPLITS if (folder.path / s / "results.json").exists()),
-        ):
+        reported = [split for split in SPLITS if (folder.path / split / "results.json").exists()]
+        for name in (*FROM_TRIALS, *reported):
             if (folder.path / name).exists():
                 (folder.path / name).rename(earlier / name)
     return earlier

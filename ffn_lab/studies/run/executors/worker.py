@@ -26,12 +26,8 @@ class Worker:
     def __init__(
         self, files: Plugins, together: int | None, jobs: int | None, only_plans: bool
     ) -> None:
-        self._files, self._together, self._jobs, self._only_plans = (
-            files,
-            together,
-            jobs,
-            only_plans,
-        )
+        self._files, self._only_plans = files, only_plans
+        self._together, self._jobs = together, jobs
         self._code = source.of_training()  # Before the files can change under it.
         self._checked: set[tuple[str, int]] = set()
         self._session: Session  # A study's arms all have one runtime.

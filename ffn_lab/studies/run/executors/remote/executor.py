@@ -1,4 +1,7 @@
-"""The executor for Ray, which ships the code, places the actors and restarts them."""
+"""The executor for Ray, which ships the code, places the actors and restarts them.
+
+The study's loop hands out a lost trial again: Ray would wait, maybe for ever, for the same actor.
+"""
 
 import time
 from collections import Counter
