@@ -35,4 +35,5 @@ def with_readable(results: Results) -> Results:
     def renamed(found: dict[str, Any]) -> dict[str, Any]:
         return found | {k: names.get(found[k], found[k]) for k in _NAMING if k in found}
 
-    return Results.model_validate(json.loads(results.model_dump_json(), object_hook=renamed))
+    shown = Results.model_validate(json.loads(results.model_dump_json(), object_hook=renamed))
+    return shown.model_copy(update={"leaderboard": results.leaderboard})  # Its ties go by name.

@@ -140,7 +140,7 @@ def laws(results: Results) -> Iterator[Section]:
         if law := arm.law:
             values = ((getattr(law, key), *law.intervals[key]) for key in keys)
             rows.append([arm.name, *("{:.3g} ({:.3g} to {:.3g})".format(*v) for v in values)])
-        elif arm.refusal:
+        elif arm.refusal and any(rival.series for rival in results.rivals or ()):
             refused.setdefault(arm.refusal, []).append(arm.name)
     caption = "L = E + A / N^α + B / D^β, for N active parameters and D tokens or examples."
     notes = (f"No law is fitted for {either(names)}. {why}" for why, names in refused.items())

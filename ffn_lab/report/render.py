@@ -134,4 +134,4 @@ def _caption(text: str, label: str) -> str:
 
 
 def _tex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
+    return text.translate(str.maketrans(_LATEX)).replace(" --", " -{}-")  # A flag is no dash.

@@ -7,6 +7,7 @@ from scipy import stats
 from benchmarks import verdicts, worlds
 from ffn_lab.report import leaderboard, study_report
 from ffn_lab.store.results import Leaderboard
+from ffn_lab.store.run import Metric
 from ffn_lab.studies.decide import ranking, results
 from ffn_lab.studies.decide.stats import Reading
 from tests import made_up
@@ -50,7 +51,8 @@ def written(tmp_path_factory):
     arms = plan.arms[:8]
     contrasts = [(at, at - at % 4) for at in range(8) if at % 4]
     changes = {"arms": arms, "contrasts": contrasts, "challengers": [], "is_ranked": True}
-    folder.write_plan(plan.model_copy(update=changes | {"metric": "loss", "margin": 0.01}))
+    changes["ladder"] = "small"
+    folder.write_plan(plan.model_copy(update=changes | {"metric": Metric.LOSS, "margin": 0.01}))
     made_up.run(folder, made_up.FakeExecutor(made_up.growing(plan, quality)))
     study_report.write(path, results.gather(folder))
     return path
@@ -64,4 +66,5 @@ def test_the_page_shows_ties_and_a_block_that_diverged(written):
     assert board.blocks[0].compute_multiplier.value == pytest.approx(2, rel=0.15)
     page = (written / "report.html").read_text()
     assert "it is tied with" in page and "<b>" not in page and "diverged" in page
+    assert "| 1–2 | a | SwiGLU |" in (written / "results.md").read_text()
     assert (written / "figures" / "leaderboard.pdf").exists()
