@@ -60,7 +60,7 @@ def run(options: Options) -> Shown:
         [str(n) for n in (d, 2 * d, count, 2 * d + 1)]
         for d, count in zip(_TENT_DEPTHS, pieces, strict=True)
     ]
-    show_table(["layers", "units", "pieces", "at most, in one layer"], rows, range(0))
+    show_table(["layers", "units", "pieces", "at most, in one layer"], rows, ())
 
     record = {
         "regions_by_layer": counts,

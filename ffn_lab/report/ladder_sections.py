@@ -151,16 +151,12 @@ def laws(results: Results) -> Iterator[Section]:
 
 
 def limits(results: Results) -> Iterator[Section]:
-    names = either([each.name for each in results.challengers or ()] or [""], "and")
-    passed = (
-        results.checks
-        and f"Before training, {names} passed these checks: {', '.join(results.checks)}."
-    )
+    passed = None
+    if results.checks and results.challengers:
+        names = either([each.name for each in results.challengers], "and")
+        passed = f"Before training, {names} passed these checks: {', '.join(results.checks)}."
     yield Section(
-        "What was not tested",
-        Points(ladder_text.not_tested(results)),
-        passed or None,
-        is_detail=True,
+        "What was not tested", Points(ladder_text.not_tested(results)), passed, is_detail=True
     )
 
 

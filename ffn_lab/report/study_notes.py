@@ -128,8 +128,8 @@ def differences_caption(results: Results) -> str:
     if results.split == "validation":
         caption += (
             " The validation split also chose the learning rates, so take final figures from "
+            "a report on the test split."
         )
-        caption += "a report on the test split."
     return caption
 
 

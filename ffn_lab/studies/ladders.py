@@ -74,8 +74,9 @@ class Ladder:
         sized: list[Arm] = []
         met: dict[int, int] = {}  # For each size that was asked for, the one that its arms have.
         for group, rung in zip(groups, self.spec.rungs, strict=True):
+            smallest = sized[: len(group)]  # The same entrants, once the first size has them.
             if rung.times_longer > 1:
-                for arm, first in zip(group, sized[: len(group)], strict=True):
+                for arm, first in zip(group, smallest, strict=True):
                     steps = rung.times_longer * (first.config.train.steps or 1)
                     longer = first.with_settings({"train.steps": steps})
                     sized.append(replace(arm, config=longer.config))
@@ -94,14 +95,14 @@ class Ladder:
             size = self._counted(rung, model, measure, amount)
             if not sized:
                 least = size
-            for arm, first in zip(_with_models(group, matched), sized or group, strict=False):
+            for arm, first in zip(_with_models(group, matched), smallest or group, strict=True):
                 if rung.data_per_param:
                     examples = rung.data_per_param * size / (arm.config.model.window or 1)
                 else:
                     usual = usual_steps(first.config) * first.config.train.examples_per_step
                     examples = usual * size / least
                 steps = math.ceil(examples / arm.config.train.examples_per_step)
-                sized = [*sized, arm.with_settings({"train.steps": steps})]
+                sized.append(arm.with_settings({"train.steps": steps}))
         return sized
 
     def _shaped(self, group: list[Arm], rung: Rung, scales: Scales) -> list[Arm]:

@@ -14,14 +14,10 @@ PACKAGE = Path(__file__).parents[1]
 # These ask for trials or show them, and a trial's settings say all that was asked.
 _AROUND_TRIALS = ("cli/", "api/", "studies/", "demos/", "use/", "report/", "system/console.py")
 # These read files, and what they give is hashed with the data.
-_READERS: tuple[str, ...] = (
-    "data/tables/",
-    "data/tfds/",
-    "data/text/",
-    "data/images/",
-    "data/arrays.py",
+_READERS = (
+    *("data/tables/", "data/tfds/", "data/text/", "data/images/", "data/arrays.py"),
+    *("data/sources.py", "data/json_lines.py", "data/spellings.py", "data/serials.py"),
 )
-_READERS += ("data/sources.py", "data/json_lines.py", "data/spellings.py", "data/serials.py")
 _AFTER_READING = ("data/images/augment.py", "data/text/windows.py")
 _LIBRARIES = ("tensorflow", "keras", "numpy", "scipy", "scikit-learn", "pillow")
 
