@@ -158,7 +158,7 @@ def test_a_norm_that_challenges_is_checked_itself():
 
 def settled(block, settings=(), **options):
     request = Challenge(block=block, settings=dict(settings), **options)
-    spec = request.spec([Part("block", block, "")])
+    spec = request.knowing([Part("block", block, "")]).spec()
     session = SimpleNamespace(dataset=lambda _: [SimpleNamespace(spec=TEXT)], cost=cost.measure)
     return fairness.settled(spec, spec.models(), session).models()
 

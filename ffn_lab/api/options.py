@@ -15,10 +15,11 @@ OPTIONS = {
     "run": Option("RUN", "A run's folder, a checkpoint's folder, or hf:OWNER/NAME[@REVISION]."),
     "study": Option("STUDY", "The name of a study that comes with the lab, or a YAML file."),
     "block": Option(
-        "FILE.py|BLOCK...",
-        "A Python file that registers a block or an activation, or the name of a built-in one. "
-        "The file is run. If it has several, choose with the setting model.block or "
-        "model.activation. Several blocks are screened, and the best are confirmed.",
+        "FILE|NAME...",
+        "A Python file that registers a block, an activation, a norm, a token mixer or a residual "
+        "rule, the name of a built-in one, or a YAML file of settings. A Python file is run. If it "
+        "has several parts, choose one with its setting, such as model.block. Several challengers "
+        "of one kind are screened, and the best are confirmed.",
     ),
     "folder": Option("DIR", "The folder of a run or a study."),
     "name": Option(
@@ -90,7 +91,8 @@ OPTIONS = {
         "AdamW, and three times the best learning rate.",
     ),
     "rivals": Option(
-        "A,B,...", "The blocks to beat, as names or Python files. The default is gelu,swiglu,relu2."
+        "A,B,...",
+        "The parts to beat, as names or files. For a block, the default is gelu,swiglu,relu2.",
     ),
     "ladder": Option(
         "small|standard",

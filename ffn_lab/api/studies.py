@@ -33,7 +33,7 @@ _ON_A_LADDER = (
     setting_flags=TRAINING,
     keywords=fields(Challenge, "rivals", "robust", *_ON_A_LADDER),
     help={
-        "model": "The preset to put the block in. The default is modern, or the usual preset for "
+        "model": "The preset to put the part in. The default is modern, or the usual preset for "
         "data that is not text.",
         "seeds": "How many seeds each block trains with. By default they are added as needed.",
         "max_seeds": "The most seeds that a block may get. The default is 11. It is 8 with "
@@ -41,7 +41,8 @@ _ON_A_LADDER = (
     },
     examples="""
     challenge examples/star_block.py --quick
-    challenge my_block.py --robust
+    challenge examples/torch_attention.py --robust
+    challenge examples/sandwich_norm.yaml
     challenge my_block.py --ladder=standard --hours=8 --dry_run
     challenge a.py b.py geglu --rivals=swiglu,old.py
     challenge my_block.py --model=mixer --dataset=fashion_mnist
@@ -51,9 +52,13 @@ _ON_A_LADDER = (
 def challenge(
     block: PathLike | Sequence[PathLike] | None = None, settings: Changes = None, **options: Any
 ) -> Results | DryRun:
-    """Compare your block with GELU, SwiGLU and squared ReLU at several sizes.
+    """Compare your block, or another part of it, with the standard ones at several sizes.
 
-    Each block is checked first. Several are screened, and the best are confirmed on fresh seeds and
+    A block or an activation meets GELU, SwiGLU and squared ReLU. A norm meets RMS norm and layer
+    norm, a token mixer attention, a residual rule the plain sum, and a YAML file of settings the
+    unchanged model.
+
+    Each part is checked first. Several are screened, and the best are confirmed on fresh seeds and
     on the test split. The results are those of `scale`, and each of their "rivals" has a "verdict"
     and a "gap" over all sizes.
     """

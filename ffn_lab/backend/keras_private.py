@@ -1,6 +1,7 @@
 """What the lab needs to know of a user's layers, and Keras does not tell."""
 
 import contextlib
+import functools
 import inspect
 import random
 import types
@@ -9,6 +10,8 @@ from typing import Any
 from unittest import mock
 
 import keras
+from keras.src import backend
+from keras.src.backend.common import global_state
 from keras.src.backend.common.autocast_scope import AutocastScope
 from keras.src.random import seed_generator
 
@@ -35,6 +38,18 @@ def default_seeds(source: random.Random, count: int) -> list[int]:
     """Those that so many initializers without a seed would take from Python's generator."""
     with mock.patch.object(seed_generator, "python_random", source):
         return [seed_generator.make_default_seed() for _ in range(count)]
+
+
+def calling_layers() -> list[keras.Layer]:
+    """Those that are being called or built now, from the innermost outwards."""
+    scopes = global_state.get_global_attribute("name_scope_stack", [])
+    return [scope.caller for scope in reversed(scopes) if isinstance(scope.caller, keras.Layer)]
+
+
+def attending_with(function: Callable[..., Any]) -> contextlib.AbstractContextManager[object]:
+    """It gets Keras's own attention, which `MultiHeadAttention` calls too, and its arguments."""
+    patched = functools.partial(function, backend.ops.nn.dot_product_attention)
+    return mock.patch.object(backend.ops.nn, "dot_product_attention", patched)
 
 
 def without_autocast() -> contextlib.AbstractContextManager[object]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-Shared = dict[str, Any]
 _T = TypeVar("_T")
 
 
@@ -32,41 +31,19 @@ class Notes:
     loss_scale: Any = 1.0  # Also from the trainer, in float16.
     routings: list[Routing] = field(default_factory=list)
     values: list[tuple[str, Any]] = field(default_factory=list)  # From `log_value`.
+    losses: list[Any] = field(default_factory=list)  # From `add_loss`, in a PyTorch module.
 
 
 _CURRENT: contextvars.ContextVar[Notes | None] = contextvars.ContextVar("notes", default=None)
-_SHARED: contextvars.ContextVar[Shared | None] = contextvars.ContextVar("shared", default=None)
 current = _CURRENT.get
 
 
 def taking(notes: Notes) -> contextlib.AbstractContextManager[Notes]:
-    return _setting(_CURRENT, notes)
-
-
-def sharing(tensors: Shared) -> contextlib.AbstractContextManager[Shared]:
-    """Goes around a forward pass, or around each of its layers in turn."""
-    return _setting(_SHARED, tensors)
-
-
-def shared() -> Shared:
-    """What the earlier layers of this forward pass have left for the later ones."""
-    if (tensors := _SHARED.get()) is None:
-        raise ValueError(
-            "This layer shares tensors with other layers of its model, so it cannot run without "
-            "them. Call the whole model."
-        )
-    return tensors
-
-
-def of_first_block(name: str, own: Any, is_first: bool) -> Any:
-    """The first block's tensor of this name. Each block gives its `own`."""
-    if is_first:
-        shared()[name] = own
-    return shared()[name]
+    return setting(_CURRENT, notes)
 
 
 @contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[_T | None], value: _T) -> Iterator[_T]:
+def setting(variable: contextvars.ContextVar[_T | None], value: _T) -> Iterator[_T]:
     token = variable.set(value)
     try:
         yield value

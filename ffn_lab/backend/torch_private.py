@@ -56,6 +56,10 @@ def with_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> A
     return _pytree.tree_map_only(torch.Tensor, change, tree, lambda x: isinstance(x, torch.Size))
 
 
+def written_out_attention(*args: Any, **options: Any) -> torch.Tensor:
+    return torch._scaled_dot_product_attention_math(*args, **options)[0]
+
+
 def backward_hooks(owner: torch.Tensor | torch.nn.Module) -> list[Callable[..., Any]]:
     """A module's include those of all modules."""
     kinds = [owner._backward_hooks]

@@ -59,7 +59,7 @@ def check_names(model: ModelConfig) -> None:
         if name not in names.known(key):
             hint = suggestion(name, names.known(key))
             raise InputError(
-                f"There is no {key.replace('_', ' ')} named {name}, for model.{key}. {hint} "
+                f"There is no {names.WORDS[key]} named {name}, for model.{key}. {hint} "
                 "Your own needs --plugin=FILE."
             )
 

@@ -28,7 +28,7 @@ from ffn_lab.system import names
 # Settings name the baseline of gradient-boosted trees by this value of `model.block`.
 TREES = "trees"
 NO_BLOCKS = ("none", "dense", TREES)  # The values of `model.block` that name no feedforward block.
-EarlierRule = Literal["guess_roles", "keep_plugin_biases", "own_moe", "own_depth"]
+EarlierRule = Literal["guess_roles", "keep_plugin_biases", "own_moe", "own_depth", "own_scale"]
 MAX_EXPANSION = 1024
 MAX_DEPTH = 512
 MAX_CONTEXT = 65536
@@ -38,15 +38,15 @@ SEES_LATER_TOKENS = (
     "{} would let a token see the ones after it, which it has to predict. On text, use "
     "--model=llama or --model=transformer."
 )
-_OF_ATTENTION: tuple[str, ...] = (
+_OF_FIXED_PLACES = ("mlp", "linear", "gating", "pool")
+_OF_ATTENTION = (
     "kv_heads",
     "head_size",
     "qk_norm",
     "value_residual",
     "attention_bias",
-    "attention_scale",
+    "sliding_window",
 )
-_OF_ATTENTION += ("sliding_window",)
 _EXPANSIONS: TypeAdapter[tuple[float, ...]] = TypeAdapter(
     Annotated[tuple[Annotated[Positive, Field(le=MAX_EXPANSION)], ...], Field(min_length=1)]
 )
@@ -128,6 +128,7 @@ class ModelConfig(Section):
     norm_position: Annotated[Literal["pre", "post", "sandwich"], Word] = "pre"
     norm_epsilon: Positive = 1e-6
     skip: bool = True
+    residual: Annotated[str, Word] = "sum"
     dropout: Fraction = 0.0
     stochastic_depth: Fraction = 0.0
     layer_scale: Annotated[NonNegative | None, Number] = None
@@ -161,7 +162,7 @@ class ModelConfig(Section):
         if self.stem == "flatten" and (self.token_mixing != "none" or self.positions):
             key = "positions" if self.positions else "token_mixing"
             raise ValueError(f"model.{key} needs tokens. Set model.stem=patches, or use the mixer.")
-        if self.stem == "tokens" and self.token_mixing in ("mlp", "linear", "gating", "pool"):
+        if self.stem == "tokens" and self.token_mixing in _OF_FIXED_PLACES:
             raise ValueError(SEES_LATER_TOKENS.format(f"model.token_mixing={self.token_mixing}"))
         if self.block == "dense" and self.stem != "flatten":
             raise ValueError("model.block=dense is the classic MLP. It needs model.stem=flatten.")
@@ -181,9 +182,9 @@ class ModelConfig(Section):
             raise ValueError(
                 f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}."
             )
-        if self.positions == "rotary" and self.token_mixing not in ("attention", "none"):
+        if self.positions == "rotary" and self.token_mixing in _OF_FIXED_PLACES:
             raise ValueError(
-                "model.positions=rotary acts inside the lab's attention, and not in "
+                "model.positions=rotary acts inside attention, and not in "
                 f"model.token_mixing={self.token_mixing}. Set model.positions to true or false."
             )
         pairs = self.size_of_a_head // 2
@@ -197,6 +198,20 @@ class ModelConfig(Section):
             raise ValueError("model.tie_head needs token embeddings, which only a text has.")
         if self.wiring == "parallel" and self.norm_position == "post":
             raise ValueError("model.wiring=parallel needs model.norm_position=pre or sandwich.")
+        return self
+
+    @model_validator(mode="after")
+    def _rule_can_work(self) -> Self:
+        conflicts = {
+            "skip=false": not self.skip,
+            "norm_position=post": self.norm_position == "post",
+            "wiring=parallel": self.wiring == "parallel",
+        }
+        for setting in (s for s, is_set in conflicts.items() if is_set and self.residual != "sum"):
+            raise ValueError(
+                f"model.residual={self.residual} and model.{setting} both say how a branch joins "
+                "the stream. Leave out one."
+            )
         return self
 
     @model_validator(mode="after")
@@ -264,6 +279,18 @@ class ModelConfig(Section):
         return self.attention_bias.replace("auto", "all" if self.bias else "none")
 
     @property
+    def sharpness(self) -> float:
+        """The factor on attention's scores, beside 1 / √(head size). µP divides by the size."""
+        return float(self.attention_scale * self.width_ratio**-0.5)
+
+    @property
+    def has_plain_attention(self) -> bool:
+        """Whether its attention would need nothing that Keras's own lacks."""
+        options = (self.kv_heads, self.head_size, self.qk_norm, self.value_residual)
+        has_options = any((*options, *self.sliding_window, self.positions == "rotary"))
+        return self.biases_in_attention == "all" and not has_options
+
+    @property
     def zeroes_last_weights(self) -> bool:
         """A layer scale of 0 adds nothing already, and two zeros in a row would never learn."""
         return self.zero_branch and self.layer_scale != 0
@@ -285,7 +312,7 @@ class ModelConfig(Section):
     def plugin_parts(self) -> list[tuple[str, str]]:
         """The setting and the name of each part that is not the lab's own."""
         chosen = [("block", name) for name in self.all_blocks]
-        chosen += [(key, getattr(self, key)) for key in ("activation", "norm", "token_mixing")]
+        chosen += [(key, getattr(self, key)) for key in names.BUILT_IN if key != "block"]
         found = [
             (key, name)
             for key, name in chosen
@@ -351,8 +378,9 @@ class ModelConfig(Section):
             **dict.fromkeys(("context", "embedding_deviation"), self.stem == "tokens"),
             "heads": is_attention or is_users,
             **dict.fromkeys(_OF_ATTENTION, is_attention),
-            "rotary_base": is_attention and self.positions == "rotary",
-            "rotary_stretch": is_attention and self.positions == "rotary",
+            "attention_scale": is_attention or is_users,
+            "rotary_base": (is_attention or is_users) and self.positions == "rotary",
+            "rotary_stretch": (is_attention or is_users) and self.positions == "rotary",
             "token_hidden": is_mlp or is_users,
             "activation": is_mlp or "ffn" in self.all_blocks or self.has_plain_experts,
             "wiring": self.token_mixing != "none",

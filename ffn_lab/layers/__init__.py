@@ -16,6 +16,7 @@ warns if it gets a mask. Quantizing leaves routed experts as they are.
 # Saved models need the first five.
 from ffn_lab.backend.notes import log_value
 from ffn_lab.layers import attention, backbone, columns, inputs, tokens  # noqa: F401
+from ffn_lab.layers.calls import add_loss, rotate
 from ffn_lab.layers.experts import MixtureOfExperts
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward
 from ffn_lab.layers.mixer import MixerBlock
@@ -24,6 +25,7 @@ from ffn_lab.layers.registry import (
     register_activation,
     register_block,
     register_norm,
+    register_residual,
     register_token_mixer,
 )
 from ffn_lab.layers.residual import Residual
@@ -38,10 +40,13 @@ __all__ = [
     "PatchEmbedding",
     "Residual",
     "TokenMixing",
+    "add_loss",
     "log_value",
     "register_activation",
     "register_block",
     "register_norm",
+    "register_residual",
     "register_token_mixer",
+    "rotate",
     "top_pairs",
 ]

@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
-from ffn_lab.backend import notes
+from ffn_lab.backend import notes, sharing
+from ffn_lab.backend.attention import Rotary, attend, rotated
 from ffn_lab.backend.tensors import Shape, Tensor, on_rows
 from ffn_lab.layers import parts
 from ffn_lab.layers.composite import Composite
 from ffn_lab.layers.parts import WeightRole
 
 Cache = tuple[Tensor, Tensor]  # Keys and values, as (batch, heads, tokens, head size).
-_MASKED = -1e30
 
 
 @parts.serializable
@@ -58,13 +57,13 @@ class SelfAttention(parts.KeepsShape, Composite):
     def call(self, x: Tensor) -> Tensor:
         if self.sharpness == 1 and not notes.fused_attention():
             return self.attention(x, x, use_causal_mask=self.causal)
-        return self.down(ops.swapaxes(_attend(*self._heads(x), self.causal), 1, 2))
+        return self.down(ops.swapaxes(attend(*self._heads(x), self.causal), 1, 2))
 
     def extend(self, x: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
         """The outputs for tokens that follow those in the cache, and the cache with them."""
         queries, *new = self._heads(x)
         cache = _appended(cache, new)
-        return self.down(ops.swapaxes(_attend(queries, *cache, causal=True), 1, 2)), cache
+        return self.down(ops.swapaxes(attend(queries, *cache, causal=True), 1, 2)), cache
 
     def _heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         maps = self.attention.query_dense, self.attention.key_dense, self.attention.value_dense
@@ -160,13 +159,13 @@ class GroupedAttention(parts.KeepsShape, Composite):
             self.first_share = self.add_weight((), half, autocast=False, name="first_share")
 
     def call(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self._written(_attend(*self._heads(x, 0), self.causal, mask, self.window))
+        return self._written(attend(*self._heads(x, 0), self.causal, mask, self.window))
 
     def extend(self, x: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
         """The outputs for tokens that follow those in the cache, and the cache with them."""
         queries, *new = self._heads(x, ops.shape(cache[0])[2])
         cache = _appended(cache, new)
-        return self._written(_attend(queries, *cache, causal=True, window=self.window)), cache
+        return self._written(attend(queries, *cache, causal=True, window=self.window)), cache
 
     def _heads(self, x: Tensor, start: Any) -> tuple[Tensor, Tensor, Tensor]:
         def split(dense: keras.layers.Dense) -> Tensor:
@@ -177,14 +176,14 @@ class GroupedAttention(parts.KeepsShape, Composite):
         if self.qk_norm:
             queries, keys = self.norms[0](queries), self.norms[1](keys)
         if self.rotary_base:
-            speeds = _speeds(self.rotary_base, self.head_size) / (self.rotary_stretch or 1)
-            queries, keys = (_rotated(vectors, start, speeds) for vectors in (queries, keys))
+            speeds = Rotary(self.rotary_base, self.rotary_stretch).speeds(self.head_size)
+            queries, keys = (rotated(vectors, start, speeds) for vectors in (queries, keys))
         return queries * self.sharpness, keys, self._with_first(split(self.value))
 
     def _with_first(self, values: Tensor) -> Tensor:
         if not self.value_residual:
             return values
-        first = notes.of_first_block("values", values, self.is_first)
+        first = sharing.of_first_block("values", values, self.is_first)
         if self.is_first:
             return values
         return parts.weighted_sum((1 - self.first_share, values), (self.first_share, first))
@@ -205,64 +204,6 @@ class GroupedAttention(parts.KeepsShape, Composite):
         names = "heads kv_heads rotary_base qk_norm epsilon causal use_bias init sharpness"
         names += " head_size rotary_stretch window output_bias value_residual"
         return super().get_config() | {name: getattr(self, name) for name in names.split()}
-
-
-def _speeds(base: float, head_size: int) -> np.ndarray:
-    """In radians a token, for each pair of a head's values."""
-    return base ** -(np.arange(head_size // 2) / max(head_size // 2, 1))
-
-
-def _rotated(x: Tensor, start: Any, speeds: np.ndarray) -> Tensor:
-    """Value i turns with value i + half, as in transformers' Llama. An odd one out stays as it is.
-
-    The angles are float32 in any precision: bfloat16 cannot tell positions past 256 apart.
-    """
-    half = x.shape[-1] // 2
-    positions = ops.cast(start + ops.arange(ops.shape(x)[2], dtype="int32"), "float32")
-    angles = positions[:, None] * speeds.astype("float32")
-    cos, sin = ops.cast(ops.cos(angles), x.dtype), ops.cast(ops.sin(angles), x.dtype)
-    first, second, *rest = ops.split(x, [half, 2 * half][: 1 + x.shape[-1] % 2], axis=-1)
-    return ops.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], -1)
-
-
-def _attend(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    causal: bool,
-    mask: Tensor | None = None,
-    window: int | None = None,
-) -> Tensor:
-    fused, tokens = notes.fused_attention(), queries.shape[2]
-    if fused and mask is None and tokens and tokens == keys.shape[2] <= (window or tokens):
-        y = fused(queries, keys, values, causal)
-        if y is not None:
-            return y
-    return plain_attention(queries, keys, values, causal, mask, window)
-
-
-def plain_attention(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    causal: bool,
-    mask: Tensor | None = None,
-    window: int | None = None,
-) -> Tensor:
-    """All are (batch, heads, tokens, head size). The queries belong to the last of the keys."""
-    batch, heads, tokens, size = ops.shape(queries)
-    groups, seen = keys.shape[1], ops.shape(keys)[2]
-    grouped = ops.reshape(queries * size**-0.5, (batch, groups, heads // groups * tokens, size))
-    scores = ops.cast(ops.matmul(grouped, ops.swapaxes(keys, 2, 3)), "float32")
-    if causal:
-        positions = ops.tile(ops.arange(tokens, dtype="int32") + (seen - tokens), [heads // groups])
-        back = positions[:, None] - ops.arange(seen, dtype="int32")
-        is_hidden = ops.logical_or(back < 0, back >= window) if window else back < 0
-        scores += _MASKED * ops.cast(is_hidden, "float32")
-    if mask is not None:
-        scores += _MASKED * (1 - ops.cast(mask, "float32"))[:, None, None]
-    y = ops.matmul(ops.cast(ops.softmax(scores), values.dtype), values)
-    return ops.reshape(y, (batch, heads, tokens, size))
 
 
 def _appended(cache: Cache, new: list[Tensor]) -> Cache:

@@ -1,11 +1,11 @@
-"""What the `modern` backbone puts around its blocks, after modded-nanogpt and nanochat."""
+"""What a backbone puts around its blocks. Most is `modern`'s, after modded-nanogpt and nanochat."""
 
 from typing import Any
 
 import keras
 from keras import ops
 
-from ffn_lab.backend import notes
+from ffn_lab.backend import sharing
 from ffn_lab.backend.tensors import Shape, Tensor
 from ffn_lab.layers import parts
 from ffn_lab.layers.parts import WeightRole
@@ -13,11 +13,16 @@ from ffn_lab.layers.parts import WeightRole
 
 @parts.serializable
 class SharingModel(keras.Model):
-    """A functional model whose layers pass tensors to later ones, through `notes.shared`."""
+    """A functional model whose layers pass tensors to later ones."""
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
-        with notes.sharing({}):
+        with sharing.among(sharing.Passed()):
             return super().call(inputs, training=training, mask=mask)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
+        with sharing.outlining():
+            return super().from_config(config, custom_objects)
 
 
 class _WithoutMatmuls(parts.KeepsShape, keras.layers.Layer):
@@ -59,7 +64,7 @@ class EmbeddingShortcut(_WithoutMatmuls):
         self.embedding = self.add_weight((), "zeros", autocast=False, name="embedding")
 
     def call(self, x: Tensor) -> Tensor:
-        first = notes.of_first_block("embedding", x, self.is_first)
+        first = sharing.of_first_block("embedding", x, self.is_first)
         return parts.weighted_sum((self.stream, x), (self.embedding, first))
 
     def weight_roles(self) -> list[WeightRole]:
@@ -67,6 +72,35 @@ class EmbeddingShortcut(_WithoutMatmuls):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"is_first": self.is_first}
+
+
+@parts.serializable
+class CopyStreams(_WithoutMatmuls):
+    """From (..., width) to (..., count, width), for a residual rule with several streams."""
+
+    def __init__(self, count: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.count = count
+
+    def call(self, x: Tensor) -> Tensor:
+        return ops.stack([x] * self.count, -2)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-1], self.count, input_shape[-1])
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"count": self.count}
+
+
+@parts.serializable
+class SumStreams(_WithoutMatmuls):
+    """From (..., count, width) to (..., width)."""
+
+    def call(self, x: Tensor) -> Tensor:
+        return ops.sum(x, -2)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return (*input_shape[:-2], input_shape[-1])
 
 
 @parts.serializable

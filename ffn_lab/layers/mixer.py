@@ -44,13 +44,17 @@ class MixerBlock(parts.KeepsShape, Composite):
             raise ValueError(
                 "Parallel branches need their norms before them, not norm_position=post."
             )
+        if parallel and self.residual.get("residual", "sum") != "sum":
+            raise ValueError("Parallel branches are added, so they cannot have a residual rule.")
         dtype = self.dtype_policy
         if token_mixer is None:
             token_mixer = TokenMixing(token_hidden, dtype=dtype, name="mixing")
         if feedforward is None:
             feedforward = FeedForward(dtype=dtype, name="feedforward")
         self.tokens = Residual(token_mixer, dtype=dtype, name="tokens", **self.residual)
-        self.channels = Residual(feedforward, dtype=dtype, name="channels", **self.residual)
+        second: dict[str, Any] = self.residual | {"sublayer": self.tokens.sublayer + 1}
+        self.channels = Residual(feedforward, dtype=dtype, name="channels", **second)
+        self.streams = self.tokens.streams
         self.wants_tokens = self.tokens.wants_tokens or self.channels.wants_tokens
         self.supports_masking = True
         self.pass_on_freeze()

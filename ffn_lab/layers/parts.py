@@ -78,6 +78,12 @@ def norm(kind: str, epsilon: float, name: str, place: Place, dtype: Any = None) 
     return registry.make(found, place, name, dtype, epsilon=epsilon)
 
 
+def rule(name: str, place: Place, sublayer: int, dtype: Any = None) -> keras.Layer | None:
+    """A plug-in's residual rule. The plain sum needs no layer."""
+    found = choose({"sum": None} | REGISTERED["residual"], name, "residual")
+    return found and registry.make(found, place, "residual", dtype, sublayer=sublayer)
+
+
 def build_keeping_shape(part: Any, shape: Shape, what: str, dtype: str) -> None:
     """Build a layer, with any that it leaves to its first call. A function needs nothing."""
     if not isinstance(part, keras.Layer):
@@ -143,6 +149,11 @@ def descendants(layer: keras.Layer) -> list[keras.Layer]:
 def holds_plugin(layer: keras.Layer) -> bool:
     """Whether it is a plug-in's layer, or has one inside."""
     return any(map(registry.is_plugin, [layer, *descendants(layer)]))
+
+
+def shares(layer: keras.Layer) -> bool:
+    """Whether it takes the argument `shared`, or has a layer inside that does."""
+    return any(getattr(each, "wants_shared", False) for each in (layer, *descendants(layer)))
 
 
 def drop_bias(layer: keras.Layer) -> None:

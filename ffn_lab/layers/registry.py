@@ -1,4 +1,4 @@
-"""How a plug-in adds a block, an activation, a norm or a token mixer. See docs/plugins.md."""
+"""How a plug-in adds a part. See docs/plugins.md."""
 
 import inspect
 import sys
@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import keras
 
-from ffn_lab.system.names import BUILT_IN, PUBLISHED, REGISTERED, SYNONYMS
+from ffn_lab.layers import adapters
+from ffn_lab.system.names import BUILT_IN, PUBLISHED, REGISTERED, SYNONYMS, WORDS
 
 Place = tuple[int, int] | None  # A block's index, counted from 0, and the model's depth.
 
@@ -28,29 +29,44 @@ def register_block(name: str) -> Callable[[_Part], _Part]:
 
 
 def register_activation(name: str) -> Callable[[_Part], _Part]:
-    """A decorator that makes a function or a Keras layer available as `model.activation=<name>`.
+    """A decorator that makes a function or a class available as `model.activation=<name>`.
 
-    It maps (rows, hidden units) to the same shape. Each block gets a layer of its own, which may
-    have weights.
+    It maps (rows, hidden units) to the same shape. A function uses `keras.ops`. A Keras layer or a
+    PyTorch module is made as `cls()` for each block, and may have weights.
     """
     return _registrar("activation", "activation", name)
 
 
 def register_norm(name: str) -> Callable[[_Part], _Part]:
-    """A class decorator that makes a Keras layer available as `model.norm=<name>`.
+    """A class decorator that makes a Keras layer or a PyTorch module available as a norm.
 
-    The layer maps (..., width) to (..., width). Its constructor gets `epsilon` if it names it.
+    `model.norm=<name>` chooses it. It maps (..., width) to (..., width). A module is made as
+    `cls(width)`, and either constructor gets `epsilon` if it names it.
     """
     return _registrar("norm", "norm", name)
 
 
 def register_token_mixer(name: str) -> Callable[[_Part], _Part]:
-    """A class decorator that makes a Keras layer available as `model.token_mixing=<name>`.
+    """A class decorator that makes a Keras layer or a PyTorch module available as a token mixer.
 
-    The layer maps (batch, tokens, width) to the same shape. Its constructor gets those that it
-    names of `hidden` (`model.token_hidden`), `heads` and `causal` (true on text).
+    `model.token_mixing=<name>` chooses it. It maps (batch, tokens, width) to the same shape. A
+    module is made as `cls(width)`. Either constructor gets those that it names of `hidden`
+    (`model.token_hidden`), `heads`, `causal` (true on text), `scale` (the factor on attention's
+    scores) and `context` (the most tokens that it gets).
     """
     return _registrar("token_mixing", "token_mixer", name)
+
+
+def register_residual(name: str) -> Callable[[_Part], _Part]:
+    """A class decorator that makes a Keras layer or a PyTorch module available as a residual rule.
+
+    `model.residual=<name>` chooses it, in place of x + f(x). `read(stream)` gives a branch's input,
+    before the norm, and `write(stream, output)` gives the new stream. With an attribute
+    `streams = n`, the stream is (batch, tokens, n, width), and its copies are summed before the
+    head. Each sublayer has a rule of its own. A module is made as `cls(width)`, and either
+    constructor gets `sublayer`, counted from 0, if it names it.
+    """
+    return _registrar("residual", "residual", name)
 
 
 def asked_for(cls: type, place: Place, **offered: Any) -> dict[str, Any]:
@@ -98,31 +114,36 @@ def _registrar(kind: str, word: str, name: str) -> Callable[[_Part], _Part]:
         raise TypeError(f'Give it a name: @register_{word}("mine").')
     key = name.strip().lower()
     if (key if kind == "block" else SYNONYMS.get(key, key)) in BUILT_IN[kind]:
-        raise ValueError(
-            f"{name} is one of the lab's own {word.replace('_', ' ')}s. Choose another name."
-        )
+        raise ValueError(f"{name} is one of the lab's own {WORDS[kind]}s. Choose another name.")
 
     def register(part: _Part) -> _Part:
+        if kind == "residual" and not (hasattr(part, "read") and hasattr(part, "write")):
+            raise TypeError(
+                f"{part.__name__} needs the methods read(self, stream) and "
+                "write(self, stream, output)."
+            )
         is_published = getattr(part, "__module__", None) == f"ffn_lab.blocks.{key}"
-        layer = _translated(part) if kind == "block" else part
+        layer = _translated(part, kind)
         if isinstance(layer, type) and issubclass(layer, keras.Layer):
+            layer = adapters.as_rule(layer) if kind == "residual" else adapters.with_shared(layer)
             # With two packages, a saved model never gets the other block of the same name.
             package = "ffn_lab_catalogue" if is_published else f"ffn_lab_{word}s"
             keras.saving.register_keras_serializable(package=package, name=key)(layer)
         elif kind != "activation" or isinstance(part, type):
-            other = " or of torch.nn.Module" if kind == "block" else ""
-            raise TypeError(f"{part.__name__} must be a subclass of keras.layers.Layer{other}.")
+            raise TypeError(
+                f"{part.__name__} must be a subclass of keras.layers.Layer or of torch.nn.Module."
+            )
         (PUBLISHED if is_published else REGISTERED[kind])[key] = layer
         return part
 
     return register
 
 
-def _translated(part: Any) -> Any:
+def _translated(part: Any, kind: str) -> Any:
     """The Keras layer for a PyTorch module, which the rest of the lab takes for a Keras plug-in."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(part, type) and issubclass(part, torch.nn.Module)):
         return part
     from ffn_lab.torch_blocks.layer import layer_class
 
-    return part if issubclass(part, keras.Layer) else layer_class(part)
+    return part if issubclass(part, keras.Layer) else layer_class(part, kind)

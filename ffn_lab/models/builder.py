@@ -9,25 +9,33 @@ from typing import Any, NamedTuple
 import keras
 
 import ffn_lab.blocks  # noqa: F401  (it registers the catalogue)
-from ffn_lab.backend import keras_private
+from ffn_lab.backend import keras_private, sharing
 from ffn_lab.config import ModelConfig
 from ffn_lab.config.fields import word
 from ffn_lab.config.given import check_names
 from ffn_lab.errors import InputError, either, first_line
 from ffn_lab.layers import parts, patches, registry, token_mixing
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
-from ffn_lab.layers.backbone import EmbeddingNorm, EmbeddingShortcut, LogitCap, SharingModel
+from ffn_lab.layers.backbone import (
+    CopyStreams,
+    EmbeddingNorm,
+    EmbeddingShortcut,
+    LogitCap,
+    SharingModel,
+    SumStreams,
+)
 from ffn_lab.layers.columns import ColumnFeatures, ColumnTokens
 from ffn_lab.layers.experts import MixtureOfExperts
 from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLayer
 from ffn_lab.layers.mixer import MixerBlock
 from ffn_lab.layers.residual import Residual
 from ffn_lab.layers.tokens import TiedHead, TokenEmbedding
-from ffn_lab.models import biases, initial, routers
+from ffn_lab.models import alone, biases, initial, routers
 from ffn_lab.store.spec import DataSpec, dimensions
 from ffn_lab.system import plugins
-from ffn_lab.system.names import GATED, REGISTERED, plugged_in
+from ffn_lab.system.names import GATED, REGISTERED, WORDS, plugged_in
 
+_MAX_STREAMS = 64
 _MIXED = ("bfloat16", "float16")  # bfloat16_matmul is the step's own work.
 
 
@@ -81,14 +89,18 @@ def build_core(
         shape, dtype = ((None,), "int32") if spec.tokens else (spec.input_shape, "float32")
         x = inputs = keras.Input(shape, dtype=dtype, name="standardised")
         initial.reseed(seed, "inputs")
-        for layer in _layers(model, spec):
-            initial.reseed(seed, layer.name)
-            x = layer(x, **registry.tokens_for(layer, inputs))
-            biases.drop_defaults(layer)
-            initial.reseed(seed, f"after {layer.name}")  # The next layer is made now.
-        # A stored model's weights go by its class, so one that shares nothing stays Keras's own.
         shares = model.embedding_shortcut or model.value_residual
+        with sharing.outlining():
+            for layer in _layers(model, spec):
+                initial.reseed(seed, layer.name)
+                x = layer(x, **registry.tokens_for(layer, inputs))
+                biases.drop_defaults(layer)
+                shares = shares or parts.shares(layer)
+                initial.reseed(seed, f"after {layer.name}")  # The next layer is made now.
+        # A stored model's weights go by its class, so one that shares nothing stays Keras's own.
         core = (SharingModel if shares else keras.Model)(inputs, x, name="core")
+        if model.plugin_parts:
+            alone.note(core)
         if seed is not None and precision not in _MIXED:
             initial.draw(core, model, seed)
         if model.plugin_parts and precision in _MIXED:
@@ -135,7 +147,7 @@ def mixtures(layer: keras.Layer) -> list[MixtureOfExperts]:
 def plugins_named(model: ModelConfig) -> str:
     """Such as `block star or norm dyt`, for a message about what a user's code did."""
     parts_used = model.plugin_parts or [("block", name) for name in model.all_blocks]
-    return either(f"{key.replace('_mixing', ' mixer')} {name}" for key, name in parts_used)
+    return either(f"{WORDS[key]} {name}" for key, name in parts_used)
 
 
 def failed_step(model: ModelConfig, precision: str, error: Exception) -> InputError:
@@ -175,13 +187,30 @@ def _layers(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
     is_stack = model.block != "dense"  # The classic MLP has nothing around its layers.
     if model.embedding_norm and is_stack:
         yield EmbeddingNorm(model.norm_epsilon, name="stem_norm")
-    for count, block in enumerate(_blocks(model, spec)):
+    if streams := _streams(model) if is_stack else None:
+        yield CopyStreams(streams, name="stem_streams")
+    for count, block in enumerate(_blocks(model, spec, streams)):
         if model.embedding_shortcut and is_stack:
             yield EmbeddingShortcut(is_first=not count, name=f"{block.name}_shortcut")
         yield block
+    if streams:
+        yield SumStreams(name="head_streams")
     yield from _head(model, spec, stem)
     if model.logit_cap and is_stack:
         yield LogitCap(model.logit_cap, dtype="float32", name="head_cap")
+
+
+def _streams(model: ModelConfig) -> int | None:
+    """Those of its residual rule. None if the stream has no axis for them."""
+    rule: Any = parts.rule(model.residual, (0, model.depth), 0)
+    own = rule.new_module(model.width) if registry.is_from_pytorch(rule) else rule
+    count = getattr(own, "streams", None)
+    if count is not None and not (type(count) is int and 1 <= count <= _MAX_STREAMS):
+        raise InputError(
+            f"In the residual rule {model.residual}, streams should be a whole number from 1 to "
+            f"{_MAX_STREAMS}."
+        )
+    return count
 
 
 def _stem(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
@@ -229,7 +258,7 @@ def _stem(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
         )
 
 
-def _blocks(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
+def _blocks(model: ModelConfig, spec: DataSpec, streams: int | None) -> Iterator[keras.Layer]:
     if model.block == "dense":
         for number, units in enumerate(model.hidden, 1):
             yield HiddenLayer(
@@ -242,6 +271,7 @@ def _blocks(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
             )
         return
     made: dict[object, keras.Layer | None] = {}
+    sublayers = 0
     for number in range(1, model.depth + 1):
         place = (number - 1, model.depth)
         residual: dict[str, Any] = {
@@ -254,11 +284,16 @@ def _blocks(model: ModelConfig, spec: DataSpec) -> Iterator[keras.Layer]:
             "stochastic_depth": model.stochastic_depth * number / model.depth,
             "layer_scale": model.layer_scale,
         }
+        if model.residual != "sum":
+            residual |= {"residual": model.residual, "streams": streams, "sublayer": sublayers}
+        if model.positions == "rotary" and model.token_mixing in REGISTERED["token_mixing"]:
+            residual["rotary"] = [model.rotary_base, *model.rotary_stretch]
         mixer, name = _token_mixer(model, spec, place), f"block_{number}"
         kind = model.block_of(place[0]), model.expansions[place[0] % len(model.expansions)]
         if kind not in made or not model.share_blocks:
             made[kind] = feedforward(model, spec, *kind, place)
         channels = made[kind]
+        sublayers += bool(mixer) + bool(channels)
         if mixer and channels:
             yield MixerBlock(
                 token_mixer=mixer,
@@ -298,9 +333,18 @@ def _token_mixer(model: ModelConfig, spec: DataSpec, place: tuple[int, int]) -> 
             return _attention(model, place, causal)
         case "pool":
             return token_mixing.TokenPooling(name="mixing")
-    offered = {"hidden": model.token_hidden, "heads": model.heads, "causal": causal}
+    offered: dict[str, Any] = {"hidden": model.token_hidden, "heads": model.heads, "causal": causal}
+    if "own_scale" not in model.earlier_rules:
+        offered["scale"] = model.sharpness * model.size_of_a_head**-0.5
+        offered["context"] = model.window or len(spec.columns) or _patch_count(model, spec)
     cls = REGISTERED["token_mixing"][model.token_mixing]
     return registry.make(cls, place, "mixing", None, **offered, **_offered(model, spec, cls))
+
+
+def _patch_count(model: ModelConfig, spec: DataSpec) -> int:
+    return math.prod(spec.input_shape[:-1] or spec.input_shape) // math.prod(
+        patch_size(model, spec)
+    )
 
 
 def _offered(model: ModelConfig, spec: DataSpec, cls: type[keras.Layer]) -> dict[str, Any]:
@@ -317,29 +361,24 @@ def _offered(model: ModelConfig, spec: DataSpec, cls: type[keras.Layer]) -> dict
 
 def _attention(model: ModelConfig, place: tuple[int, int], causal: bool) -> keras.Layer:
     """Keras's own, unless an option needs ours."""
-    # µP divides the scores by the head size, not its root.
-    sharpness = model.attention_scale * model.width_ratio**-0.5
-    shared: dict[str, Any] = {"causal": causal, "init": model.init, "sharpness": sharpness}
-    bias = model.biases_in_attention
-    windows = model.sliding_window or (0,)
-    options: dict[str, Any] = {
-        "kv_heads": model.kv_heads,
-        "head_size": model.head_size,
-        "rotary_base": model.rotary_base if model.positions == "rotary" else None,
-        "qk_norm": model.qk_norm,
-        "value_residual": model.value_residual,
-    }
-    if bias == "all" and not any((*options.values(), *windows)):
+    shared: dict[str, Any] = {"causal": causal, "init": model.init, "sharpness": model.sharpness}
+    bias, windows = model.biases_in_attention, model.sliding_window or (0,)
+    if model.has_plain_attention:
         return SelfAttention(model.heads, **shared, name="attention")
     return GroupedAttention(
         model.heads,
+        kv_heads=model.kv_heads,
+        head_size=model.head_size,
+        rotary_base=model.rotary_base if model.positions == "rotary" else None,
         rotary_stretch=model.rotary_stretch,
+        qk_norm=model.qk_norm,
+        value_residual=model.value_residual,
         window=windows[place[0] % len(windows)] or None,
         place=place,
         epsilon=model.norm_epsilon,
         use_bias=bias != "none",
         output_bias=bias == "all",
-        **shared | options,
+        **shared,
         name="attention",
     )
 

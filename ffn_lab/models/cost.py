@@ -1,5 +1,6 @@
 """A model's shapes, parameters and FLOPs, found without allocating its weights."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from ffn_lab.backend.tensors import Shape
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import FeedForward, MixtureOfExperts, Residual, parts, registry
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
-from ffn_lab.models import builder, initial, params, uses
+from ffn_lab.models import builder, declared, initial, params, uses
 from ffn_lab.models.params import ParamInfo
 from ffn_lab.store.run import Size
 from ffn_lab.store.spec import DataSpec, dimensions
@@ -40,6 +41,7 @@ class Cost:
     weights: tuple[ParamInfo, ...]  # The trainable ones.
     unreached: tuple[str, ...]  # Settings that find nothing to act on in a plug-in's block.
     plugin_has_biases: bool = False
+    counts_all_experts: bool = False  # Of a plug-in that does not say how many a token uses.
 
     @property
     def params(self) -> int:
@@ -110,10 +112,12 @@ def measure(model: ModelConfig, spec: DataSpec) -> Cost:
     def outline() -> Cost:
         with keras.StatelessScope(initialize_variables=False):
             core = builder.build_core(model, spec)
-            layers = tuple(_layers(core, model.context))
+            layers = tuple(_layers(core, model))
             weights = tuple(params.of(core, by_shape=model.guess_roles))
             unreached = initial.unreached(core, model)
-            return Cost(spec.input_shape, layers, weights, unreached, _has_biases(core))
+            blocks = [*_plugin_blocks(core)]
+            facts = (any(itertools.starmap(f, blocks)) for f in (_has_biases, hides_experts))
+            return Cost(spec.input_shape, layers, weights, unreached, *facts)
 
     # Keras lists the variables that it has yet to allocate, one list a thread, and would allocate
     # these at its next chance. The list ends with the thread.
@@ -121,14 +125,25 @@ def measure(model: ModelConfig, spec: DataSpec) -> Cost:
         return thread.submit(outline).result()
 
 
-def _layers(core: keras.Model, context: int) -> Iterator[LayerCost]:
+def hides_experts(block: keras.Layer, shape: Shape) -> bool:
+    """Whether it has experts that it does not look up, and no `active_parameters`."""
+    known = {id(weight) for mixture in builder.mixtures(block) for weight in mixture.weights}
+    experts = {k for k, told in declared.roles(block, True).items() if told.kind == "experts"}
+    hidden = experts - known - uses.of(block, shape).looked_up.keys()
+    return bool(hidden) and declared.active_parameters(block) is None
+
+
+def _layers(core: keras.Model, model: ModelConfig) -> Iterator[LayerCost]:
     counted: set[int] = set()  # A weight that several layers share counts where it first occurs.
     for layer in core.layers[1:]:
         shape = params.input_shape(core, layer)
-        output = tuple(size or context for size in layer.output.shape[1:])
+        output = tuple(size or model.context for size in layer.output.shape[1:])
         for piece in builder.pieces(layer):
             inner = piece.branch if isinstance(piece, Residual) else piece
-            products = _multiply_adds(inner, shape)
+            products = [_multiply_adds(*part) for part in params.parts_of(piece, shape)]
+            attends = isinstance(inner, _ATTENTION) or (
+                registry.is_plugin(inner) and uses.of(inner, shape).attention
+            )
             hidden = _hidden_values(inner, shape) if inner is not piece else 0
             yield LayerCost(
                 name=layer.name if piece is layer else f"{layer.name}/{piece.name}",
@@ -138,24 +153,24 @@ def _layers(core: keras.Model, context: int) -> Iterator[LayerCost]:
                 output_shape=output,
                 params=_params(piece, counted),
                 active_params=_params(piece, counted) - _idle_params(inner, shape, counted),
-                flops=None if products is None else 2 * products,
+                flops=None if None in products else 2 * sum(filter(None, products)),
                 activations=3 * math.prod(output) + 2 * hidden,
-                scores=inner.heads * shape[1] ** 2 if isinstance(inner, _ATTENTION) else 0,
+                scores=model.heads * shape[1] ** 2 if attends else 0,
             )
             counted.update(map(id, piece.weights))
 
 
-def _has_biases(core: keras.Model) -> bool:
-    """Whether a plug-in's block adds a learned vector to its units, other than in a norm."""
+def _plugin_blocks(core: keras.Model) -> Iterator[tuple[keras.Layer, Shape]]:
     for index, piece in builder.feedforwards(core).items():
         if isinstance(piece, Residual) and registry.is_plugin(piece.branch):
-            shape = params.input_shape(core, core.get_layer(f"block_{index + 1}"))
-            first = uses.of(piece.branch, shape).first
-            for weight in piece.branch.trainable_weights:
-                is_in_norm = weight.name.rpartition(".")[2] == "beta"
-                if id(weight) in first and first[id(weight)].is_shift and not is_in_norm:
-                    return True
-    return False
+            yield piece.branch, params.input_shape(core, core.get_layer(f"block_{index + 1}"))
+
+
+def _has_biases(block: keras.Layer, shape: Shape) -> bool:
+    """Whether it adds a learned vector to its units, other than in a norm."""
+    first = uses.of(block, shape).first
+    weights = (w for w in block.trainable_weights if w.name.rpartition(".")[2] != "beta")
+    return any(id(weight) in first and first[id(weight)].is_shift for weight in weights)
 
 
 def _params(layer: keras.Layer, counted: set[int]) -> int:
@@ -163,7 +178,14 @@ def _params(layer: keras.Layer, counted: set[int]) -> int:
 
 
 def _idle_params(branch: keras.Layer, shape: Shape, counted: set[int]) -> int:
-    """Those that one token does not use: other experts, and other rows of a plug-in's tables."""
+    """Those that one token does not use."""
+    if (active := declared.active_parameters(branch)) is not None:
+        return max(0, _params(branch, counted) - active)
+    return _unread_params(branch, shape, counted)
+
+
+def _unread_params(branch: keras.Layer, shape: Shape, counted: set[int]) -> int:
+    """The built-in mixture's other experts, and the other rows of a plug-in's tables."""
     mixtures = builder.mixtures(branch)
     idle = sum(m.idle_params for m in mixtures if m.trainable and id(m.up.kernel) not in counted)
     if not parts.holds_plugin(branch):
@@ -192,4 +214,9 @@ def _multiply_adds(layer: keras.Layer, shape: Shape) -> int | None:
         return parts.rows(shape) * parts.kernel_size(layer)
     if type(layer).__module__.startswith("keras."):
         return 0  # Flatten, a norm or a mean.
-    return uses.of(layer, shape).multiply_adds
+    traced = uses.of(layer, shape).multiply_adds
+    if not traced or declared.active_parameters(layer) is None:
+        return traced
+    # A mixture that is written with masks multiplies each token with the experts that it drops.
+    dropped = max(0, _idle_params(layer, shape, set()) - _unread_params(layer, shape, set()))
+    return max(0, traced - parts.rows(shape) * dropped)

@@ -1,4 +1,4 @@
-"""What a layer says of its weights: in `weight_roles` and `rate_factors`, or by its kind."""
+"""What a layer says of its weights: in the methods that declare them, or by its kind."""
 
 import math
 import numbers
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import keras
 
-from ffn_lab.errors import InputError, either
+from ffn_lab.errors import InputError, either, first_line
 from ffn_lab.layers import parts
 from ffn_lab.layers.parts import WeightRole
 from ffn_lab.models.layouts import IN, OUT, STACK, Layout
@@ -66,6 +66,22 @@ def rate_factors(outer: keras.Layer) -> dict[int, float]:
                 )
             found[id(weight)] = float(factor)
     return found
+
+
+def active_parameters(layer: keras.Layer) -> int | None:
+    """Those that one token uses, if it says."""
+    total = sum(math.prod(weight.shape) for weight in layer.trainable_weights)
+    try:
+        count = getattr(layer, "active_parameters", lambda: None)()
+        if count is None or 0 < count <= total:
+            return count and round(float(count))
+        found = f"It returns {count}"
+    except Exception as error:
+        found = f"It fails with {type(error).__name__}: {first_line(error)}"
+    raise InputError(
+        f"{type(layer).__name__}.active_parameters() should return how many of its {total:,} "
+        f"parameters one token uses. {found}."
+    )
 
 
 def _told(role: WeightRole) -> Told:

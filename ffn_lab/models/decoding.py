@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ffn_lab.backend import notes
+from ffn_lab.backend import sharing
 from ffn_lab.config import ModelConfig
 from ffn_lab.layers import MixerBlock, Residual, registry
 from ffn_lab.layers.attention import Cache
@@ -51,7 +51,7 @@ class Decoder:
         _, stem, *layers = self._core.layers
         x = stem.embed(ids, start)
         extended: list[Cache] = []
-        with notes.sharing({}):
+        with sharing.among(sharing.Passed()):
             for layer in layers:
                 if not self._has_cache(layer):
                     x = x[:, -1:] if layer.name == "head" else x

@@ -42,8 +42,10 @@ def draw(core: keras.Model, model: ModelConfig, seed: int) -> None:
     others = _other_matrices(core, model)
     for path, root, shape in _roots(core):
         is_plugin = registry.is_plugin(root)
-        is_block = is_plugin and root.name == "feedforward" and not model.guess_roles
-        renamed = _as_built_in(path, root, shape) if is_block else {}
+        is_branch = is_plugin and root.name in ("feedforward", "mixing")
+        renamed = {}
+        if is_branch and not model.guess_roles:
+            renamed = _as_attention(path, root, shape, model) or _as_built_in(path, root, shape)
         for weight_path, owner, weight in _weights(path, root) if is_plugin else ():
             if id(weight) in others and id(weight) not in drawn:
                 drawn.add(id(weight))
@@ -63,7 +65,7 @@ def draw(core: keras.Model, model: ModelConfig, seed: int) -> None:
             _start(layer.kernel, functools.partial(_kernel, layer, initializer, own_path), seed)
         if model.zeroes_last_weights and isinstance(root, SelfAttention | GroupedAttention):
             root.down.kernel.assign(keras.ops.zeros_like(root.down.kernel))
-        elif model.zeroes_last_weights and is_plugin and "/" in path:
+        elif model.zeroes_last_weights and is_branch:
             zero_start.apply(root, shape, getattr(core.layers[1], "vocabulary", 0))
 
 
@@ -163,7 +165,9 @@ def _roots(core: keras.Model) -> Iterator[tuple[str, keras.Layer, Shape]]:
         shape = params.input_shape(core, layer)
         for piece in [layer.tokens, layer.channels] if isinstance(layer, MixerBlock) else [layer]:
             if isinstance(piece, Residual):
-                yield f"{layer.name}/{piece.branch.name}", piece.branch, shape
+                branch = f"{layer.name}/{piece.branch.name}"
+                for part, own in params.parts_of(piece, shape):
+                    yield branch if part is piece.branch else f"{branch}/{part.name}", part, own
             else:
                 yield layer.name, piece, shape
 
@@ -256,6 +260,26 @@ def _matrices(initializer: Any, info: ParamInfo, paths: list[str], first_seed: i
         drawn = [type(initializer).from_config(config | {"seed": s})(shape) for s in seeds]
         values = np.reshape(drawn, (count, info.parts, *shape)).swapaxes(1, 2)
     return info.layout.weights(values, info.shape)
+
+
+def _as_attention(
+    path: str, mixer: keras.Layer, shape: Shape, model: ModelConfig
+) -> dict[int, list[str]]:
+    """The paths of the built-in attention's matrices, for a token mixer that attends."""
+    reading = uses.of(mixer, shape)
+    if mixer.name != "mixing" or not reading.attention:
+        return {}
+    home, names = path.replace("/mixing", "/attention"), ["query", "key", "value", "down"]
+    if model.has_plain_attention:
+        home, names[-1] = f"{home}/attention", "attention_output"
+    matrices = {key: use for key, use in reading.first.items() if use.kind == "matrix"}
+    last = [*(reading.last & matrices.keys())]
+    found: dict[int, list[str]] = {}
+    for key, name in zip(reading.attention + (last if len(last) == 1 else []), names, strict=False):
+        found.setdefault(key, []).append(f"{home}/{name}")
+    return {
+        k: paths for k, paths in found.items() if k in matrices and matrices[k].parts == len(paths)
+    }
 
 
 def _as_built_in(path: str, block: keras.Layer, shape: Shape) -> dict[int, list[str]]:

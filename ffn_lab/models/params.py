@@ -87,9 +87,21 @@ def part_of(layer: keras.Layer) -> str:
 
 
 def input_shape(core: keras.Model, layer: keras.Layer) -> Shape:
-    """That of one example as a core's layer gets it. A text fills the context."""
+    """That of one example as a core's layer or its branch gets it. A text fills the context."""
     stream = keras.tree.flatten(layer.input)[0]  # The tokens may come after it.
-    return (1, *(size or core.layers[1].context for size in stream.shape[1:]))
+    shape = (1, *(size or core.layers[1].context for size in stream.shape[1:]))
+    has_streams = isinstance(layer, Residual | MixerBlock) and layer.streams
+    return (*shape[:-2], shape[-1]) if has_streams else shape
+
+
+def parts_of(layer: keras.Layer, shape: Shape) -> list[tuple[keras.Layer, Shape]]:
+    """Its branches, norms and residual rules, each with the shape of its input."""
+    if isinstance(layer, MixerBlock):
+        return parts_of(layer.tokens, shape) + parts_of(layer.channels, shape)
+    if not isinstance(layer, Residual):
+        return [(layer, shape)]
+    rule = [(layer.rule, layer.shape_for_rule(shape))] if layer.rule else []
+    return [(part, shape) for part in (layer.branch, *layer.norms)] + rule
 
 
 def of(
@@ -128,9 +140,11 @@ def of_layer(
     roles |= {"experts": matrices, "router": Role.ROUTER}
     told, rates = declared.roles(layer, by_shape), declared.rate_factors(layer)
     used: dict[int, uses.Use] = {}
-    for part in () if by_shape else _parts(layer):
+    for part, own in () if by_shape else parts_of(layer, shape):
         if parts.holds_plugin(part) or any(id(w) not in told for w in part.trainable_variables):
-            used |= uses.of(part, shape).first
+            used |= uses.of(part, own).first
+        if part.name == "residual":
+            used |= {id(w): uses.Use("vector") for w in part.weights if _mixes_streams(w, own)}
     infos = {}
     for weight in layer.trainable_variables:
         use, (kind, layout) = used.get(id(weight)), told.get(id(weight)) or declared.guess(weight)
@@ -156,8 +170,8 @@ def of_layer(
     return infos
 
 
-def _parts(layer: keras.Layer) -> list[keras.Layer]:
-    """Branches and norms, each of which gets an input of the layer's own shape."""
-    if isinstance(layer, MixerBlock):
-        return _parts(layer.tokens) + _parts(layer.channels)
-    return [layer.branch, *layer.norms] if isinstance(layer, Residual) else [layer]
+def _mixes_streams(weight: keras.Variable, shape: Shape) -> bool:
+    """Whether a rule's weight holds only factors on whole streams, which must not decay."""
+    streams = shape[2] if len(shape) == 4 else 1
+    is_a_list = len(weight.shape) == 1 and weight.shape[0] % shape[-1]
+    return bool(is_a_list) or max(weight.shape, default=1) <= streams + 2

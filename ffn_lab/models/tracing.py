@@ -7,8 +7,10 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from ffn_lab.backend import sharing
 from ffn_lab.backend.tensors import Shape
 from ffn_lab.layers import registry
+from ffn_lab.models import alone
 
 # Operations that may hide products, or do their work by other means.
 _OPAQUE = ("While", "If", "Case", "PyFunc", "PartitionedCall", "FFT", "Matrix", "Svd", "Qr", "Conv")
@@ -20,7 +22,7 @@ _TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 
 class Trace(NamedTuple):
     operations: list[tf.Operation]
-    inputs: list[tf.Tensor]  # The stream, and the tokens.
+    inputs: list[tf.Tensor]  # The stream, the tokens, and what earlier layers have shared.
     weights: list[tf.Tensor]  # One for each of the layer's `trainable_variables`.
     output: tf.Tensor
 
@@ -34,23 +36,29 @@ class Convolution(NamedTuple):
 
 def trace(layer: keras.Layer, shape: Shape) -> Trace:
     """One call in scoring mode. It needs no values, so it works on an outline too."""
+    outlined = alone.shapes(layer, shape)
 
     def call(
-        x: tf.Tensor, ids: tf.Tensor, weights: list[tf.Tensor], state: list[tf.Tensor]
+        inputs: list[tf.Tensor], weights: list[tf.Tensor], state: list[tf.Tensor]
     ) -> tf.Tensor:
+        x, ids, *earlier = inputs
+        shared = outlined.with_each(sharing.is_a_shape, lambda _: earlier.pop(0))
         variables = layer.trainable_variables + layer.non_trainable_variables
         # `stateless_call` would not cast the layer's own weights to a mixed precision.
-        with keras.StatelessScope([*zip(variables, weights + state, strict=True)]):
+        with (
+            keras.StatelessScope([*zip(variables, weights + state, strict=True)]),
+            sharing.among(sharing.Passed(shared)),
+        ):
             return layer(x, **registry.tokens_for(layer, ids))
 
     weights, state = (
         [tf.TensorSpec(variable.shape, variable.dtype) for variable in variables]
         for variables in (layer.trainable_variables, layer.non_trainable_variables)
     )
-    inputs = tf.TensorSpec(shape, layer.compute_dtype), tf.TensorSpec(shape[:-1], tf.int32)
-
-    graph = tf.function(call).get_concrete_function(*inputs, weights, state).graph
-    given = graph.inputs[:2], graph.inputs[2 : 2 + len(weights)]
+    inputs = [tf.TensorSpec(shape, layer.compute_dtype), tf.TensorSpec(shape[:-1], tf.int32)]
+    inputs += [tf.TensorSpec(x.shape, x.dtype) for x in outlined.each(sharing.is_a_shape)]
+    graph = tf.function(call, autograph=False).get_concrete_function(inputs, weights, state).graph
+    given = graph.inputs[: len(inputs)], graph.inputs[len(inputs) :][: len(weights)]
     return Trace(graph.get_operations(), *given, graph.outputs[0])
 
 

@@ -36,6 +36,7 @@ class Reading(NamedTuple):
     looked_up: dict[int, int]  # The values that one example reads of a weight that is only indexed.
     multiply_adds: int | None
     last: set[int]  # At zero, these should make the output zero. It is empty if none would.
+    attention: list[int]  # The matrices of the queries, the keys and the values, if it has those.
 
 
 _KNOWN: weakref.WeakKeyDictionary[keras.Layer, dict[Shape, Reading]] = weakref.WeakKeyDictionary()
@@ -57,7 +58,8 @@ def of(layer: keras.Layer, shape: Shape) -> Reading:
             if values is not None:
                 looked_up[id(variable)] = values
         last = {id(layer.trainable_variables[at]) for at in last_weights.of(traced) or ()}
-        known[shape] = Reading(first, looked_up, tracing.multiply_adds(traced), last)
+        attention = [id(layer.trainable_variables[at]) for at in _attention(traced, varying)]
+        known[shape] = Reading(first, looked_up, tracing.multiply_adds(traced), last, attention)
     return known[shape]
 
 
@@ -68,6 +70,24 @@ def _downstream(traced: tracing.Trace) -> set[Any]:
         if operation.type not in OF_SHAPES and any(t.ref() in varying for t in operation.inputs):
             varying.update(tensor.ref() for tensor in operation.outputs)
     return varying
+
+
+def _attention(traced: tracing.Trace, varying: set[Any]) -> list[int]:
+    """The first product of two activations gives the scores, and the next weighs the values."""
+    nothing, scores = frozenset[int](), frozenset([-1])
+    latest = {w.ref(): frozenset([at]) for at, w in enumerate(traced.weights) if w.shape.rank > 1}
+    factors: list[frozenset[int]] = []
+    for operation in (each for each in traced.operations if each.type not in OF_SHAPES):
+        inputs = [(latest.get(x.ref(), nothing), x.ref() in varying) for x in operation.inputs]
+        found = nothing.union(*(own for own, _ in inputs))
+        if tracing.equation(operation) and all(varies for _, varies in inputs):
+            factors += [own for own, _ in inputs if not own >= scores]
+            found = scores
+        elif tracing.equation(operation):
+            found = nothing.union(*(own for own, varies in inputs if not varies)) or found
+        latest |= {y.ref(): found for y in operation.outputs if operation.inputs}
+    is_clear = [len(own) for own in factors[:3]] == [1, 1, 1]
+    return [min(own) for own in factors[:3]] if is_clear else []
 
 
 def _follow(
@@ -199,6 +219,8 @@ def _first_readers(output: tf.Tensor) -> tuple[tf.Tensor, list[tf.Operation]]:
 
 def _parts(output: tf.Tensor, readers: list[tf.Operation]) -> int:
     """The number of equal pieces, if cutting it up is all that happens to a product."""
+    if [each.type for each in readers] == ["Transpose"]:  # As queries, keys and values often are.
+        return 3 if _parts(*_first_readers(readers[0].outputs[0])) == 3 else 1
     pieces = [piece.shape.num_elements() for each in readers for piece in each.outputs]
     if not readers or any(each.type not in _CUTS for each in readers) or None in pieces:
         return 1

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ffn_lab.backend.tensors import Shape
 from ffn_lab.layers import registry
-from ffn_lab.models import passes, uses
+from ffn_lab.models import alone, passes, uses
 
 _EXAMPLES, _LONGEST = 2, 64
 
@@ -62,7 +62,8 @@ def _pass(branch: keras.Layer, zeroed: set[int], shape: Shape, vocabulary: int) 
         tape.watch(weights)
         state = [variable.value for variable in branch.non_trainable_variables]
         given = registry.tokens_for(branch, ids)
-        y = passes.run(branch, weights, state, x, training=True, **given).outputs
+        with alone.running(branch, shape):
+            y = passes.run(branch, weights, state, x, training=True, **given).outputs
         loss = tf.reduce_sum(tf.cast(y, tf.float32) * direction)
     gradients = map(tf.convert_to_tensor, tape.gradient(loss, weights, None, "zero"))
     learning = {at for at, each in enumerate(gradients) if np.any(each) and np.isfinite(each).all()}

@@ -20,7 +20,8 @@ _AS_A_WEIGHT = "Make it with add_weight, or in a layer that the block holds as a
 _FOREIGN = f"it {{}} a variable that is none of the block's weights. {_AS_A_WEIGHT}"
 _KEPT = (
     "it hands on a tensor with its gradient, as it would an auxiliary loss, and nothing would add "
-    "that to the loss. Give it to self.add_loss, or keep it with ops.stop_gradient"
+    "that to the loss. Give a loss to self.add_loss, put a tensor for later use in the argument "
+    "`shared`, or keep it with ops.stop_gradient"
 )
 _WRITING = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
 

@@ -1,18 +1,20 @@
 """Holds a translated block to the outputs, gradients and buffers of the module itself."""
 
 import contextlib
-import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 import torch
 
-from ffn_lab.backend import torch_private
+from ffn_lab.backend import notes, sharing, torch_private
+from ffn_lab.backend.sharing import Shared
 from ffn_lab.errors import first_line
+from ffn_lab.models import alone
 from ffn_lab.torch_blocks import graphs, hidden_state, tensors
 from ffn_lab.torch_blocks.layer import TorchBlock
 
@@ -27,7 +29,7 @@ def check(block: TorchBlock, vocabulary: int, *, is_trained: bool = False) -> No
     def call(module: torch.nn.Module, seed: int, run: Any = operator.call) -> Any:
         x, _, ids = _batch(block, vocabulary, seed)
         with _in_eager_pytorch(module, seed):
-            return run(functools.partial(module, **_tokens(block, ids)), torch.tensor(x))
+            return run(lambda x: _forward(block, module, x, ids)[0], torch.tensor(x))
 
     width = block.source.first_shape[-1]
     hidden_state.check(block.new_module(width), block.new_module(width), call)
@@ -64,7 +66,7 @@ def differences(
     nudged = tensors.moved(module, seed, _NUDGE) if beyond_rounding else None
     before = {name: t.detach().numpy().copy() for name, t in tensors.of(module).items()}
     with _in_eager_pytorch(module, seed):
-        theirs, draws = _in_pytorch(module, x, _tokens(block, ids), direction, [*before])
+        theirs, draws = _in_pytorch(block, module, x, ids, direction, [*before])
     with tf.device("CPU"):  # A GPU may round its matmuls to TF32.
         ours = _in_keras(block, before, x, ids, direction, training, iter(draws))
     # A gradient that is zero in theory, such as a bias's before a norm, is all rounding.
@@ -72,7 +74,7 @@ def differences(
     gaps = {name: _gap(ours[name], values) for name, values in theirs.items()}
     if nudged is not None:
         with _in_eager_pytorch(nudged, seed):
-            near, _ = _in_pytorch(nudged, x, _tokens(block, ids), direction, [*before])
+            near, _ = _in_pytorch(block, nudged, x, ids, direction, [*before])
         gaps = {name: gap - 10 * _gap(near[name], theirs[name]) for name, gap in gaps.items()}
     return {
         name: gaps[name] / max(_size(values), floor * ("gradient" in name), 1e-30)
@@ -87,8 +89,16 @@ def _batch(block: TorchBlock, vocabulary: int, seed: int) -> tuple[np.ndarray, .
     return x, direction, random.integers(max(1, vocabulary), size=x.shape[:-1])
 
 
-def _tokens(block: TorchBlock, ids: np.ndarray) -> dict[str, torch.Tensor]:
-    return {"tokens": torch.from_numpy(ids)} if block.wants_tokens else {}
+def _forward(
+    block: TorchBlock, module: torch.nn.Module, x: torch.Tensor, ids: np.ndarray
+) -> tuple[torch.Tensor, Shared]:
+    shared = alone.made_up(block.source.first_shared, torch.tensor)
+    return block.in_pytorch(module, x, torch.from_numpy(ids), shared), shared
+
+
+def _beside_the_output(losses: list[Any], shared: list[Any]) -> dict[str, Any]:
+    found = {f"added loss {number}": loss for number, loss in enumerate(losses, 1)}
+    return found | {f"shared tensor {number}": x for number, x in enumerate(shared, 1)}
 
 
 @contextlib.contextmanager
@@ -103,18 +113,24 @@ def _in_eager_pytorch(module: torch.nn.Module, seed: int) -> Iterator[None]:
 
 
 def _in_pytorch(
-    module: torch.nn.Module, x: np.ndarray, inputs: Any, direction: np.ndarray, names: list[str]
+    block: TorchBlock,
+    module: torch.nn.Module,
+    x: np.ndarray,
+    ids: np.ndarray,
+    direction: np.ndarray,
+    names: list[str],
 ) -> tuple[_Results, list[np.ndarray]]:
     sources = {"the input": torch.tensor(x, requires_grad=True)}
     sources |= {name: t for name, t in module.named_parameters() if tensors.is_trained(t)}
-    with torch_private.Repeatable() as recording:
-        y = module(sources["the input"].clone(), **inputs)
+    with torch_private.Repeatable() as recording, notes.taking(notes.Notes()) as noted:
+        y, shared = _forward(block, module, sources["the input"].clone(), ids)
+    losses = [torch.as_tensor(loss).sum() for loss in noted.losses]
     if not y.requires_grad:
         raise graphs.refusal(module, "its output has no gradient, so it cannot learn")
     module.zero_grad()
-    y.backward(torch.tensor(direction).to(y.dtype))
+    ((y * torch.tensor(direction).to(y.dtype)).sum() + sum(losses)).backward()
     gradients = [torch.zeros_like(t) if t.grad is None else t.grad for t in sources.values()]
-    found = {"the output": y}
+    found = {"the output": y} | _beside_the_output(losses, shared.each(torch.is_tensor))
     found |= {f"the gradient of {name}": g for name, g in zip(sources, gradients, strict=True)}
     found |= {f"the buffer {name}": t for name, t in module.named_buffers() if name in names}
     arrays = {name: t.detach().to_dense().numpy().copy() for name, t in found.items()}
@@ -137,12 +153,20 @@ def _in_keras(
     with tf.GradientTape() as tape:
         tape.watch(sources)
         given |= {id(t): tf.transpose(given[id(t)]) for _, t in held if source.is_kernel(t)}
-        with keras.StatelessScope([(source.weights[key], value) for key, value in given.items()]):
-            y = block.translated(
-                sources["the input"], tf.constant(ids), training, lambda _: next(draws)
-            )
+        mapping = [(source.weights[key], value) for key, value in given.items()]
+        shared = alone.made_up(source.first_shared, tf.constant)
+        with (
+            keras.StatelessScope(mapping, collect_losses=True) as scope,
+            sharing.among(sharing.Passed(shared)),
+            mock.patch.object(source, "draw", lambda _: next(draws)),
+        ):
+            tokens = {"tokens": tf.constant(ids)} if block.wants_tokens else {}
+            y = block.call(sources["the input"], training=training, **tokens)
             found = {f"the buffer {name}": block.value_of(t) for name, t in held}
-    gradients = tape.gradient(y, sources, tf.constant(direction), unconnected_gradients="zero")
+        losses = [tf.reduce_sum(tf.cast(loss, y.dtype)) for loss in scope.losses]
+        total = tf.reduce_sum(y * direction) + sum(losses)
+    gradients = tape.gradient(total, sources, unconnected_gradients="zero")
+    found |= _beside_the_output(losses, shared.each(tf.is_tensor))
     found |= {f"the gradient of {name}": gradient for name, gradient in gradients.items()}
     return {
         name: tf.convert_to_tensor(t).numpy() for name, t in (found | {"the output": y}).items()

@@ -5,7 +5,7 @@ import inspect
 import re
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +16,9 @@ import tensorflow as tf
 
 from ffn_lab.config import Config, ModelConfig
 from ffn_lab.errors import CheckError, InputError, first_line
-from ffn_lab.layers import registry
+from ffn_lab.layers import parts, registry
 from ffn_lab.models import builder, params, whole, zero_start
-from ffn_lab.plugins import against_fit, fingerprints, mup_check, specimen
+from ffn_lab.plugins import active_size, against_fit, fingerprints, mup_check, specimen
 from ffn_lab.plugins.peeking import Twins
 from ffn_lab.plugins.specimen import Batch, Specimen
 from ffn_lab.store.spec import DataSpec
@@ -42,11 +42,17 @@ class Check(NamedTuple):
     run: Callable[[Specimen], None]
     guards_a_score: bool = False  # Then every command runs it, and not only a challenge.
     applies: Callable[[Specimen], object] = lambda _: True
+    on_a_stack: bool = False  # Whether it also runs on all blocks together, if they share tensors.
+
+    def among(self, specimens: Iterable[Specimen]) -> list[Specimen]:
+        return [s for s in specimens if (self.on_a_stack or not s.is_a_stack) and self.applies(s)]
 
 
 class Passed(NamedTuple):
     checks: list[str]
-    unreached: list[str]  # model.zero_branch, if that is set and a plug-in cannot follow it.
+    unreached: list[
+        str
+    ]  # model.zero_branch and model.positions, if a plug-in does not follow them.
 
 
 def run(config: Config, spec: DataSpec, *, in_a_challenge: bool = False) -> Passed:
@@ -56,10 +62,11 @@ def run(config: Config, spec: DataSpec, *, in_a_challenge: bool = False) -> Pass
         return Passed([], [])
     found = _fresh(config, spec, in_a_challenge)
     passed = []
-    first_of_a_kind = {type(each.layer): each for each in reversed(found)}.values()
+    kinds = {(type(s.layer), *(w.shape for w in s.layer.weights)): s for s in reversed(found)}
+    first_of_a_kind = sorted(kinds.values(), key=lambda each: each.number)
     for check in ALL:
         tried = found if check.guards_a_score else first_of_a_kind if in_a_challenge else ()
-        for each in filter(check.applies, tried):
+        for each in check.among(tried):
             with _blaming(model, check.name):
                 check.run(each)
             passed.append(check.name)
@@ -68,8 +75,11 @@ def run(config: Config, spec: DataSpec, *, in_a_challenge: bool = False) -> Pass
         for each in found
         if registry.is_plugin(each.layer) and each.layer.name in ("feedforward", "mixing")
     )
-    is_unreached = model.zeroes_last_weights and not all(follows)
-    return Passed([*dict.fromkeys(passed)], ["model.zero_branch"] if is_unreached else [])
+    unreached = ["model.zero_branch"] if model.zeroes_last_weights and not all(follows) else []
+    mixers = [each.layer for each in found if each.layer.name == "mixing"]
+    if model.positions == "rotary" and mixers and not any(m.models_rotary.is_used for m in mixers):
+        unreached.append("model.positions")
+    return Passed([*dict.fromkeys(passed)], unreached)
 
 
 def on_trained(
@@ -87,7 +97,7 @@ def on_trained(
     found = [replace(each, is_trained=True) for each in specimen.of(core, config, spec)]
     leaks = (_is_causal, _keeps_examples_apart)
     for check in (c for c in ALL if (c.run in leaks if only_leaks else c.guards_a_score)):
-        for each in filter(check.applies, found):
+        for each in check.among(found):
             with _after_training(config.model, check.name):
                 check.run(each)
     with _after_training(config.model, "causality" if spec.tokens else "independent examples"):
@@ -105,7 +115,7 @@ def mixes_examples(config: Config, spec: DataSpec) -> bool:
 def _fresh(config: Config, spec: DataSpec, is_narrow: bool) -> list[Specimen]:
     """Of a model without what only costs time, and without zeros that would hide a fault."""
     model = config.model.model_copy(update={"zero_branch": False, "zero_head": False})
-    if model.token_mixing == "attention":
+    if model.token_mixing == "attention" and model.residual == "sum":
         model = model.model_copy(update={"token_mixing": "none"})
     classes = [plugged_in(kind).get(name) for kind, name in model.plugin_parts]
     if not any(isinstance(cls, type) and registry.reads_tokens(cls) for cls in classes):
@@ -119,13 +129,14 @@ def _fresh(config: Config, spec: DataSpec, is_narrow: bool) -> list[Specimen]:
 
     with _blaming(model, "shape"), tf.variable_creator_scope(noting_the_line):
         core = builder.build_core(model, spec, seed=0)
-    return [*specimen.of(core, config.model_copy(update={"model": model}), spec)]
+    return specimen.of(core, config.model_copy(update={"model": model}), spec)
 
 
 def _agrees_with_pytorch(part: Specimen) -> None:
     from ffn_lab.plugins import against_pytorch  # It imports PyTorch.
 
-    against_pytorch.check(part.layer, part.vocabulary, is_trained=part.is_trained)
+    for layer in part.from_pytorch:
+        against_pytorch.check(layer, part.vocabulary, is_trained=part.is_trained)
 
 
 def _trains_as_written(part: Specimen) -> None:
@@ -137,14 +148,14 @@ def _is_causal(part: Specimen) -> None:
     for training in (True, False):
         if _leaks(part, _TOKEN_AXIS, training):
             cause = "a token's output depends on later tokens"
-            cause += "" if training else " when the block is scored"
+            cause += "" if training else " when the model is scored"
             raise _FailedError(cause, _first_to_leak(part, _TOKEN_AXIS, training))
 
 
 def _keeps_examples_apart(part: Specimen) -> None:
     if _leaks(part, _EXAMPLE_AXIS, training=False):
         raise _FailedError(
-            "the examples of a batch affect each other when the block is scored. Use a batch's "
+            "the examples of a batch affect each other when the model is scored. Use a batch's "
             "statistics only if training=True",
             _first_to_leak(part, _EXAMPLE_AXIS, training=False),
         )
@@ -237,8 +248,8 @@ def _has_known_roles(part: Specimen) -> None:
 def _blame_on(part: Specimen, weight: keras.Variable, cause: str) -> _FailedError:
     """A module's weights are made by the lab, so no line of the user's can point at one."""
     name = f"a weight of shape {tuple(weight.shape)}"
-    if registry.is_from_pytorch(part.layer):
-        name = f"the weight {weight.path.rpartition(f'{part.layer.name}/')[2]}"
+    for owner in (layer for layer in part.from_pytorch if id(weight) in map(id, layer.weights)):
+        name = f"the weight {weight.path.rpartition(f'{owner.name}/')[2]}"
     return _FailedError(cause.format(name), getattr(weight.value, "made_at", None))
 
 
@@ -249,8 +260,7 @@ def _compiles(part: Specimen) -> None:
 
 def _works_in_bfloat16(part: Specimen) -> None:
     core = builder.build_core(part.config.model, part.spec, precision="bfloat16")
-    found = specimen.of(core, part.config, part.spec)
-    _has_finite_gradients(next(each for each in found if type(each.layer) is type(part.layer)))
+    _has_finite_gradients(specimen.of(core, part.config, part.spec)[part.number])
 
 
 def _survives_saving(part: Specimen) -> None:
@@ -263,7 +273,7 @@ def _survives_saving(part: Specimen) -> None:
     outputs = [fingerprints.outputs(core, part.spec) for core in (part.core, loaded)]
     part.core.set_weights(before)
     if not fingerprints.agree(*outputs):
-        raise _FailedError("the loaded block gives other outputs than the saved one")
+        raise _FailedError("the loaded part gives other outputs than the saved one")
 
 
 def _keeps_its_size(part: Specimen) -> None:
@@ -275,9 +285,16 @@ def _keeps_its_size(part: Specimen) -> None:
 
 
 def _is_under_mup(part: Specimen) -> bool:
-    model = part.config.model
-    is_a_plugins_block = bool(model.plugin_parts) and part.layer.name == "feedforward"
-    return is_a_plugins_block and model.parametrization == "mup"
+    return bool(part.config.model.plugin_parts) and part.config.model.parametrization == "mup"
+
+
+def _knows_its_active_size(part: Specimen) -> None:
+    if fault := active_size.fault(part, part.weights(_NOISE)):
+        raise _FailedError(fault)
+
+
+def _is_a_plugins_block(part: Specimen) -> bool:
+    return registry.is_plugin(part.layer) and part.layer.name == "feedforward"
 
 
 ALL = (
@@ -286,19 +303,31 @@ ALL = (
         "agreement with PyTorch",
         _agrees_with_pytorch,
         guards_a_score=True,
-        applies=lambda part: registry.is_from_pytorch(part.layer),
+        applies=lambda part: part.from_pytorch,
     ),
-    Check("causality", _is_causal, guards_a_score=True, applies=lambda part: part.spec.tokens),
-    Check("independent examples", _keeps_examples_apart, guards_a_score=True),
+    Check(
+        "causality",
+        _is_causal,
+        guards_a_score=True,
+        applies=lambda part: part.spec.tokens,
+        on_a_stack=True,
+    ),
+    Check("independent examples", _keeps_examples_apart, guards_a_score=True, on_a_stack=True),
     Check(
         "training as written",
         _trains_as_written,
         guards_a_score=True,
         applies=lambda p: p.config.model.plugin_parts and not registry.is_from_pytorch(p.layer),
     ),
-    Check("finite gradients", _has_finite_gradients),
-    Check("every weight reached", _reaches_every_weight),
+    Check("finite gradients", _has_finite_gradients, on_a_stack=True),
+    Check(
+        "every weight reached",
+        _reaches_every_weight,
+        applies=lambda part: part.is_a_stack or not parts.shares(part.layer),
+        on_a_stack=True,
+    ),
     Check("weights' roles", _has_known_roles, applies=lambda p: not p.config.model.guess_roles),
+    Check("active parameters", _knows_its_active_size, applies=_is_a_plugins_block),
     Check("XLA", _compiles),
     Check("bfloat16", _works_in_bfloat16),
     Check("saving and loading", _survives_saving),
@@ -336,6 +365,7 @@ def _likely(model: ModelConfig, check: str) -> Line | None:
     for kind, name in model.plugin_parts:
         part, is_saving = plugged_in(kind)[name], check.startswith("saving")
         method = "forward" if registry.is_from_pytorch(part) else "call"
+        method = "write" if kind == "residual" else method
         function = part = getattr(part, "module_class", part)
         if inspect.isclass(part):
             function = getattr(part, "__init__" if is_saving else method)

@@ -24,6 +24,7 @@ from ffn_lab.system.plugins import IMPORTED, LOADED
 
 Outputs = list[list[float]]  # For each example, a number for each of its tokens.
 _EXAMPLES, _LONGEST = 8, 64
+_NAMED = {"activation", "norm"}
 _OF_OUTPUTS, _OF_WEIGHTS = 2e-4, 1e-5  # How far another processor's rounding may move them.
 
 
@@ -114,15 +115,13 @@ def files_used(model: ModelConfig, files: Plugins) -> dict[str, str]:
     """The hashes of those that define its parts, and of any that registers none."""
     used = {*model.plugin_parts}
     # A user's layer may name another file's activation or norm.
-    has_layers = any(
-        kind in ("block", "token_mixing") and n in REGISTERED[kind] for kind, n in used
-    )
+    has_layers = any(kind not in _NAMED and n in REGISTERED[kind] for kind, n in used)
     return {
         Path(path).name: plugins.digest(file.text)
         for path in files
         if not (file := LOADED[str(path)]).parts
         or used & {*file.parts}
-        or (has_layers and {kind for kind, _ in file.parts} & {"activation", "norm"})
+        or (has_layers and {kind for kind, _ in file.parts} & _NAMED)
     }
 
 

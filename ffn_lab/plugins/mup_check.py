@@ -1,4 +1,4 @@
-"""The coordinate check on a block alone: under µP, its output and updates keep their size."""
+"""The coordinate check on a part alone: under µP, its output and updates keep their size."""
 
 import math
 
@@ -21,8 +21,7 @@ def fault(narrow: Specimen) -> str | None:
     model, size = narrow.config.model, narrow.layer.count_params()
     factor = next((n for n in _FACTORS if size * n**2 <= _MOST_PARAMS), _FACTORS[-1])
     core, _ = builder.build(model.at_width(factor * model.width), narrow.spec, 0, narrow.core)
-    found = specimen.of(core, narrow.config, narrow.spec)
-    wide = next(each for each in found if type(each.layer) is type(narrow.layer))
+    wide = specimen.of(core, narrow.config, narrow.spec)[narrow.number]
     (first, moved, _), (wide_first, wide_moved, may_shrink) = (
         _sizes(each, narrow) for each in (narrow, wide)
     )
@@ -49,7 +48,7 @@ def _sizes(block: Specimen, narrow: Specimen) -> tuple[float, float, bool]:
     slots = [[tf.zeros_like(weight)] * 2 for weight in weights]
     train = block.config.train.model_copy(update={"precision": "float32"})
     first = block.run(weights, batch, training=True)[0]
-    for count in range(1, _STEPS + 1):
+    for count in range(1, _STEPS + 1) if weights else ():
         with tf.GradientTape() as tape:
             tape.watch(weights)
             loss = tf.reduce_sum(block.run(weights, batch, training=True)[0] * direction)

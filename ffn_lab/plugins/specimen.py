@@ -1,6 +1,5 @@
 """One part of a model, run alone on a made-up batch. Every check of a plug-in goes through this."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,10 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ffn_lab.backend.tensors import Shape
+from ffn_lab.backend import sharing
+from ffn_lab.backend.tensors import Shape, Tensor
 from ffn_lab.config import Config
-from ffn_lab.layers import Residual, parts, registry
-from ffn_lab.models import builder, params, passes
+from ffn_lab.layers import parts, registry
+from ffn_lab.models import alone, params, passes
 from ffn_lab.store.spec import DataSpec
 from ffn_lab.system import plugins
 from ffn_lab.system.plugins import Line
@@ -32,9 +32,25 @@ class Step(NamedTuple):
     gradients: list[tf.Tensor]  # Of its inputs.
 
 
+class _Stack(keras.layers.Layer):
+    """A model's blocks together. Only they show what happens to the tensors that parts share."""
+
+    def __init__(self, layers: list[keras.Layer]) -> None:
+        super().__init__(name="stack")
+        self.inner = layers
+        self.wants_tokens = any(map(registry.reads_tokens, layers))
+        self.built = True
+
+    def call(self, x: Tensor, tokens: Tensor = None, training: bool = False) -> Tensor:
+        with sharing.among(sharing.Passed()):
+            for layer in self.inner:
+                x = layer(x, **registry.tokens_for(layer, tokens))
+        return x
+
+
 @dataclass(frozen=True)
 class Specimen:
-    """A block, a token mixer or a norm, from Keras or PyTorch, with the weights that it has now.
+    """A part of any kind, from Keras or PyTorch, with the weights that it has now.
 
     Running it changes none of its weights and buffers.
     """
@@ -44,7 +60,17 @@ class Specimen:
     core: keras.Model
     config: Config
     spec: DataSpec
+    number: int = 0  # Among its model's specimens.
     is_trained: bool = False
+
+    @property
+    def is_a_stack(self) -> bool:
+        return isinstance(self.layer, _Stack)
+
+    @property
+    def from_pytorch(self) -> list[keras.Layer]:
+        """It may be a module, or a block whose activation is one."""
+        return [*filter(registry.is_from_pytorch, (self.layer, *parts.descendants(self.layer)))]
 
     @property
     def vocabulary(self) -> int:
@@ -75,7 +101,8 @@ class Specimen:
         x, ids = map(tf.convert_to_tensor, batch)
         state = [variable.value for variable in self.layer.non_trainable_variables]
         tokens = registry.tokens_for(self.layer, ids)
-        return passes.run(self.layer, weights, state, x, training=training, **tokens)
+        with alone.running(self.layer, x.shape):
+            return passes.run(self.layer, weights, state, x, training=training, **tokens)
 
     def loss(self, weights: Weights, batch: Batch, training: bool = True) -> tf.Tensor:
         y, losses = self.run(weights, batch, training)
@@ -110,15 +137,22 @@ class Specimen:
         ]
 
 
-def of(core: keras.Model, config: Config, spec: DataSpec) -> Iterator[Specimen]:
+def of(core: keras.Model, config: Config, spec: DataSpec) -> list[Specimen]:
     """The parts that run a user's code, or else the lab's own blocks."""
-    kinds = {kind for kind, _ in config.model.plugin_parts}
+    kinds, found = {kind for kind, _ in config.model.plugin_parts}, []
     for layer in core.layers[2:]:
-        for piece in builder.pieces(layer):
-            for part in [piece.branch, *piece.norms] if isinstance(piece, Residual) else [piece]:
-                activates = any(hasattr(p, "activate") for p in (part, *parts.descendants(part)))
-                if parts.holds_plugin(part) or (activates and (not kinds or "activation" in kinds)):
-                    yield Specimen(part, params.input_shape(core, layer)[1:], core, config, spec)
+        for part, shape in params.parts_of(layer, params.input_shape(core, layer)):
+            activates = any(hasattr(p, "activate") for p in (part, *parts.descendants(part)))
+            if parts.holds_plugin(part) or (activates and (not kinds or "activation" in kinds)):
+                found.append((part, shape))
+    if any(parts.shares(part) for part, _ in found):
+        around = ("stem_streams", "head_streams", "head_norm")
+        layers = [f for f in core.layers[1:] if params.part_of(f) == "blocks" or f.name in around]
+        found.append((_Stack(layers), params.input_shape(core, layers[0])))
+    return [
+        Specimen(part, shape[1:], core, config, spec, number)
+        for number, (part, shape) in enumerate(found)
+    ]
 
 
 def in_plugin(frames: Any) -> Line | None:

@@ -9,7 +9,7 @@ from typing import Any
 from ffn_lab.config import ModelConfig
 from ffn_lab.config.fields import word
 from ffn_lab.pretrained.hub_configs import ACTIVATIONS
-from ffn_lab.system.names import GATED
+from ffn_lab.system.names import GATED, WORDS
 
 RMS_NORM, LAYER_NORM = "model.norm=rms", "model.norm=layer"
 PRE_NORM, SANDWICH = "model.norm_position=pre", "model.norm_position=sandwich"
@@ -37,7 +37,7 @@ SETTINGS = frozenset().union(
     ("stem", "positions", "rotary_base", "rotary_stretch", "width", "depth", "context", "bias"),
     ("block", "block_args", "edits", "activation", "token_mixing", "wiring", "skip", "tie_head"),
     ("heads", "kv_heads", "head_size", "qk_norm", "attention_bias", "sliding_window"),
-    ("norm", "norm_position", "norm_epsilon"),
+    ("norm", "norm_position", "norm_epsilon", "residual"),
     # These show in the weights, or are folded into them.
     ("expansion", "multiple_of", "share_blocks"),
     ("attention_scale", "layer_scale", "parametrization", "base_width"),
@@ -77,9 +77,7 @@ def of(model: ModelConfig) -> list[str]:
     if model.stem != "tokens":
         return [f"model.stem={model.stem}"]
     if model.plugin_parts:
-        return [
-            f"the {key.replace('_mixing', ' mixer')} {name}" for key, name in model.plugin_parts
-        ]
+        return [f"the {WORDS[key]} {name}" for key, name in model.plugin_parts]
     found = [
         f"model.{key}={str(getattr(model, key)).lower()}"
         for key, field in type(model).model_fields.items()

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ffn_lab.layers import FeedForward, GatedFeedForward, TokenMixing, parts, registry
 from ffn_lab.layers.attention import GroupedAttention
 from ffn_lab.layers.feedforward import HiddenLayer
-from ffn_lab.models import builder
+from ffn_lab.models import builder, passes
 
 # A user's subclass of these may compute anything, so the types have to be exact.
 _KNOWN = (FeedForward, GatedFeedForward, TokenMixing, HiddenLayer)
@@ -29,8 +29,12 @@ def of(branch: keras.Layer, x: tf.Tensor, tokens: Any = None) -> Hidden | None:
     # Attention's Dense layers have no activation between them, and an expert sees only some rows.
     if type(branch) is GroupedAttention or builder.mixtures(branch):
         return None
-    if type(branch) not in _KNOWN:
-        return _of_plugin(branch, x, tokens)
+    units = _of_known(branch, x) if type(branch) in _KNOWN else _of_plugin(branch, x, tokens)
+    # An activation that shares tensors cannot be called on other values than the model's.
+    return units._replace(activate=None) if units and parts.shares(branch) else units
+
+
+def _of_known(branch: keras.Layer, x: tf.Tensor) -> Hidden:
     rows = _rows(tf.linalg.matrix_transpose(x) if type(branch) is TokenMixing else x)
     if type(branch) is GatedFeedForward:
         return Hidden(branch.gate(rows), branch.hidden_units(rows), branch.activate)
@@ -83,7 +87,10 @@ def _traced(
     called: list[keras.layers.Dense] = []
 
     def dense_inputs(x: tf.Tensor, weights: list[tf.Tensor], state: list[tf.Tensor]) -> list[Any]:
-        y, _ = branch.stateless_call(weights, state, x, **registry.tokens_for(branch, tokens))
+        y = passes.run(branch, weights, state, x, **registry.tokens_for(branch, tokens)).outputs
+        operations = x.graph.get_operations()
+        if branch.name == "mixing" and any(each.type == "Softmax" for each in operations):
+            return []  # It attends, so its Dense layers have no activation between them.
         kernels = {
             tensor.ref(): dense_of[id(variable)]
             for variable, tensor in zip(itertools.chain(*variables), weights + state, strict=True)
@@ -91,7 +98,7 @@ def _traced(
         }
         matmuls = [
             operation
-            for operation in x.graph.get_operations()
+            for operation in operations
             if "MatMul" in operation.type and operation.inputs[1].ref() in kernels
         ]
         called.extend(kernels[operation.inputs[1].ref()] for operation in matmuls)

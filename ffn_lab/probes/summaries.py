@@ -33,7 +33,7 @@ def of(anatomy: Anatomy, x: Any, labels: Any) -> tuple[list[Summary], tf.Tensor]
     squares = {id(v): _squares(gradient) for v, gradient in zip(variables, gradients, strict=True)}
     found = []
     for tap in taps:
-        found.append(_of_block(tap, functools.partial(anatomy.typical, examples=x.shape[0])))
+        found.append(_of_block(anatomy, tap, x.shape[0]))
         if own := [squares[id(variable)] for variable in tap.block.layer.trainable_variables]:
             found[-1]["gradient_norm"] = tf.sqrt(tf.add_n(own))
     return found, tf.zeros(0) if anatomy.reads_text else tf.argmax(logits, -1)
@@ -50,8 +50,9 @@ def flat(activate: Callable[[Any], Any], pre: Any) -> tf.Tensor:
     return is_bounded & (_slopes(activate, tf.convert_to_tensor(pre)) < threshold)
 
 
-def _of_block(tap: Tap, typical: Callable[[Any], tf.Tensor]) -> Summary:
-    output = typical(tap.output)
+def _of_block(anatomy: Anatomy, tap: Tap, examples: int) -> Summary:
+    typical = functools.partial(anatomy.typical, examples=examples)
+    entering, output = (typical(anatomy.merged(stream)) for stream in (tap.input, tap.output))
     found = {
         "stream_rms": _rms(output),
         "varying_rms": _rms(output - tf.reduce_mean(output, 0)),
@@ -59,7 +60,7 @@ def _of_block(tap: Tap, typical: Callable[[Any], tf.Tensor]) -> Summary:
         "logged": [{name: _mean(value)} for name, value in tap.notes.values],
     }
     if tap.added is not None:
-        found |= {"added_rms": _rms(typical(tap.added)), "input_rms": _rms(typical(tap.input))}
+        found |= {"added_rms": _rms(typical(tap.added)), "input_rms": _rms(entering)}
     if tap.hidden:
         pre, post = (_rows(typical(values)) for values in tap.hidden[:2])
         found |= _of_units(Hidden(pre, post, tap.hidden.activate))

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from scipy.special import softmax
 
-from ffn_lab.probes import analysis, hidden, measures
+from ffn_lab.probes import analysis, measures
 from ffn_lab.probes.taps import Anatomy, Block, Tap
 
 EXAMPLES = 8192  # As `Sampler.take` counts them: so many examples, or twice as many tokens.
@@ -106,10 +106,7 @@ def _sums(anatomy: Anatomy, tap: Tap, gradients: list[tf.Tensor], examples: int)
     pre, post = (anatomy.typical(values, examples).numpy() for values in tap.hidden[:2])
     fires = pre > 0 if pre.shape == post.shape else np.abs(post) > measures.SILENT
     # Every token counts here, the first too: removing a unit removes it there as well.
-    products = (
-        tap.hidden.post * hidden.gradient(tap.block.branch, tap.read, g, tap.tokens)
-        for g in gradients
-    )
+    products = (tap.hidden.post * tap.hidden_gradient(gradient) for gradient in gradients)
     slopes, drawn = (
         product.numpy().reshape(examples, -1, post.shape[-1]).sum(1, dtype=np.float64)
         for product in products

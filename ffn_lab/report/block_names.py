@@ -9,6 +9,8 @@ _NAMING = ("name", "line", "baseline", "challenger", "arm")  # The fields that n
 _NAMES = {"relu2": "squared ReLU", "gelu_tanh": "GELU (tanh)", "moe": "MoE"}
 _NAMES |= {"leaky_relu2": "squared leaky ReLU", "star_relu": "StarReLU", "low_rank": "low-rank"}
 _NAMES |= {"clamped_swiglu": "clamped SwiGLU", "sparse_geglu": "sparse GEGLU"}
+_NAMES |= {"rms": "RMS norm", "layer": "layer norm", "mlp": "the token MLP", "sum": "the plain sum"}
+_NAMES |= {"unchanged": "the unchanged model"}
 _NAMES |= {
     name.lower(): name
     for name in (

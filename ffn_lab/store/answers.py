@@ -107,12 +107,13 @@ class TransformersExport(Record):
 
 
 class TorchLayer(Record):
-    """A layer's block is `module(width, hidden, **arguments)`, with the tensors of these files."""
+    """A block is `module(width, hidden, **arguments)`, with the tensors of these files."""
 
     layer: int
+    part: str  # The setting that chose it. The other kinds take no `hidden`.
     module: str
     width: int
-    hidden: int
+    hidden: int | None
     arguments: dict[str, JsonValue]
     state_dict: str
     other_tensors: str | None  # Those that it holds and does not register.

@@ -12,7 +12,7 @@ from ffn_lab.config import id_names, settings
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
 from ffn_lab.store.base import FORMAT, Json
-from ffn_lab.system.names import CATALOGUE
+from ffn_lab.system.names import BUILT_IN, CATALOGUE
 
 # Settings had no format's number before format 5. Stored ones name every key, and so all of these.
 _ALWAYS_STORED = {
@@ -36,6 +36,19 @@ def read_settings(path: Path) -> Settings:
 
 def of_settings(found: Mapping[str, object]) -> Mapping[str, object]:
     """Those that a user wrote, and those of today's format, come back as they are."""
+    return _with_own_scale(_of_earlier_formats(found))
+
+
+def _with_own_scale(found: Mapping[str, object]) -> Mapping[str, object]:
+    """Before `model.residual` came, the lab offered a token mixer no `scale` and no `context`."""
+    is_earlier = found.keys() >= _ALWAYS_STORED and "model.residual" not in found
+    if not is_earlier or found.get("model.token_mixing", "none") in BUILT_IN["token_mixing"]:
+        return found
+    rules: Any = found.get(settings.EARLIER_RULES, ())
+    return {**found, settings.EARLIER_RULES: [*rules, "own_scale"]}
+
+
+def _of_earlier_formats(found: Mapping[str, object]) -> Mapping[str, object]:
     is_before_6 = "data.keep_repeats" not in found
     if not (found.keys() >= _ALWAYS_STORED and (is_before_6 or "model.guess_roles" in found)):
         return found
@@ -103,10 +116,17 @@ def with_earlier_choices(found: Settings, data: Path | None) -> Settings:
 def of_record(content: Json, path: Path) -> Json:
     """Most records have only gained fields that may be absent."""
     _check_format(content["format"], path)
-    if path.name != "study.json" or content["format"] == FORMAT:
+    if path.name != "study.json":
         return content
-    plan = content if content["format"] == 8 else _before_format_8(content, path.parent)
-    return _before_format_9(plan, path.parent) | {"format": FORMAT}
+    if content["format"] < 8:
+        content = _before_format_8(content, path.parent)
+    else:
+        for arm in (arm for arm in content["arms"] if "residual" not in arm["config"]["model"]):
+            rules = _with_own_scale(settings.flatten(arm["config"])).get(settings.EARLIER_RULES, ())
+            arm["config"]["model"]["earlier_rules"] = rules
+    if content["format"] < 9:
+        content = _before_format_9(content, path.parent)
+    return content | {"format": FORMAT}
 
 
 def of_results(stored: Json, anew: Json) -> Json:

@@ -24,6 +24,8 @@ from ffn_lab.system.console import short, warn
 SMALL_SIZES, QUICK_SIZE = (23_000, 52_000, 105_000), 52_000
 STANDARD_SIZES = ("blocks:0.8M", "blocks:2.7M", "blocks:6.3M", "blocks:21M", "blocks:50M")
 USUAL_HOURS, QUICK_SEEDS = 1.0, 8
+INSIDE_ATTENTION = {"qk_norm": "QK-norm", "value_residual": "the value residual"}
+_PARTS = ("norm", "token_mixing", "residual")
 _SHAPE = ("model.depth", "model.width", "model.heads", "model.head_size")
 _HEAD_SIZE, _WIDTH_A_BLOCK, _WINDOWS_A_BLOCK = 64, 32, 16
 _COSTLY_FROM_DEPTH, _MAX_DEPTH = 8, 64
@@ -141,18 +143,32 @@ class SmallLadder(Ladder):
     MAX_SEEDS = 11, 11  # For one challenger, and after a screening.
 
     def with_backbone(self) -> StudySpec:
-        spec, config = self.spec, _config(self.spec.base)
+        spec, config = self.spec, backbone(self.spec.base)
         if config.model.block in NO_BLOCKS:
             raise InputError(
                 f"The model {config.model.name} has no feedforward block to replace. Use modern, "
                 "llama, transformer, mixer or residual."
             )
-        base = _model(spec.base) | self._shared(config) | spec.base
+        base = _model(spec.base) | self._shared(config) | self._left_out(config) | spec.base
         usual = self.TOKENS_PER_PARAM if config.model.window else _EXAMPLES_PER_PARAM
         has_a_length = spec.data_per_param or base.keys() & {"train.steps", "train.epochs"}
         return spec.changed(
             base=base, data_per_param=spec.data_per_param if has_a_length else usual
         )
+
+    def _left_out(self, config: Config) -> Settings:
+        """Another token mixer would lack what the backbone does inside attention, so all do."""
+        mixers = {word(own.get("model.token_mixing", "none")) for own in self.spec.arms.values()}
+        keys = INSIDE_ATTENTION if self.spec.challengers and mixers - {"attention", "none"} else ()
+        return {f"model.{key}": False for key in keys if getattr(config.model, key)}
+
+    def _with_gelu(self, model: ModelConfig) -> ModelConfig:
+        """The first entrant's model, as the one that sets the sizes whoever the rivals are."""
+        own = self.spec.entrants()[0].settings if self.spec.challengers else {}
+        usual = {
+            k: getattr(backbone(self.spec.base).model, k) for k in _PARTS if f"model.{k}" in own
+        }
+        return model.model_copy(update={"block": "ffn", "block_args": {}, **usual})
 
     def _shared(self, config: Config) -> Settings:
         if not config.model.window:
@@ -163,14 +179,14 @@ class SmallLadder(Ladder):
         return {**shape, "model.heads": depth * (config.model.kv_heads or 1)}
 
     def _shaped(self, group: list[Arm], rung: Rung, scales: Scales) -> list[Arm]:
-        gelu, measure = _with_gelu(group[0].config.model), scales(group[0].config)
+        gelu, measure = self._with_gelu(group[0].config.model), scales(group[0].config)
         width = matching.estimated_width(gelu, measure, rung.kind, rung.amount)
         return _with_models(group, {arm.name: arm.config.model.at_width(width) for arm in group})
 
     def _matched(self, models: Models, rung: Rung, baselines: dict[str, str]) -> Matched:
         """A single challenger whose size is its own has the rivals fitted to it."""
         (model, measure), *_ = models.values()
-        after_gelu = {"": (_with_gelu(model), measure), **models}
+        after_gelu = {"": (self._with_gelu(model), measure), **models}
         return matching.match_blocks(
             after_gelu, rung.kind, may_lead=len(self.spec.challengers) == 1
         )
@@ -191,7 +207,8 @@ class StandardLadder(SmallLadder):
     def _shared(self, config: Config) -> Settings:
         if not config.model.window:
             raise InputError("The standard ladder is for language models. Use --ladder=small.")
-        if taken := self.spec.base.keys() & _SHAPE:
+        varied = (key for name in self.spec.challengers for key in self.spec.arms.get(name, ()))
+        if taken := {*self.spec.base, *varied}.intersection(_SHAPE):
             raise InputError(
                 f"The standard ladder sets {min(taken)}. Leave it out, or use --ladder=small."
             )
@@ -212,7 +229,7 @@ class StandardLadder(SmallLadder):
             raise InputError(f"The size {rung.size} needs more than {_MAX_DEPTH} blocks. Lower it.")
         misses = {}
         for depth in range(deepest, 0, -2):
-            measured = scales(first)(_with_gelu(_at_depth(group[0], depth).config.model))
+            measured = scales(first)(self._with_gelu(_at_depth(group[0], depth).config.model))
             misses[depth] = math.log(getattr(measured, rung.kind) / rung.amount)
             if misses[depth] <= 0:
                 break
@@ -237,7 +254,7 @@ def of(spec: StudySpec) -> Ladder:
 def suited(smallest: Rung, given: Settings) -> LadderName:
     """The fixed ladder for sizes that come without one."""
     is_large = smallest.kind != "flops" and smallest.amount >= _STANDARD_FROM
-    is_free = not given.keys() & _SHAPE and _config(given).model.window
+    is_free = not given.keys() & _SHAPE and backbone(given).model.window
     return "standard" if is_large and is_free else "small"
 
 
@@ -251,7 +268,8 @@ def _model(given: Settings) -> Settings:
     }
 
 
-def _config(given: Settings) -> Config:
+def backbone(given: Settings) -> Config:
+    """The model that a fixed ladder puts its entrants in."""
     return precedence.resolve(_model(given) | given, in_study=True)
 
 
@@ -279,10 +297,6 @@ def _at_depth(arm: Arm, depth: int) -> Arm:
     if "train.batch_size" not in arm.fixed:
         shape["train.batch_size"] = _WINDOWS_A_BLOCK * depth
     return arm.with_settings(shape)
-
-
-def _with_gelu(model: ModelConfig) -> ModelConfig:
-    return model.model_copy(update={"block": "ffn", "block_args": {}})
 
 
 def _resizable(group: list[Arm], scales: Scales) -> Models:

@@ -23,6 +23,8 @@ TOLERANCE = 0.02
 NOMINAL_TOLERANCE = 0.2  # Between a ladder's size as it was asked for, and as its arms have it.
 _MAX_WIDTH = 2**17
 _AMOUNTS_TRIED = 20
+_OF_THE_BLOCK = {"block", "block_args", "share_blocks"}
+_OF_THE_SHAPE = {"stem", "width", "depth", "expansion", "edits"}
 _OF_A_LAYER = {"params": "params", "flops": "flops"} | dict.fromkeys(
     ("active", "blocks"), "active_params"
 )
@@ -174,7 +176,7 @@ def _match(
     followers = {
         name: baseline
         for name, baseline in (baselines or {}).items()
-        if name in arms and baseline in arms and _differ_in_block(arms[name][0], arms[baseline][0])
+        if name in arms and baseline in arms and _follows(arms[name][0], arms[baseline][0], by_own)
     }
     sizers = [_Sizer(name, *arm, kind) for name, arm in arms.items() if name not in followers]
     models, target = _by_width(sizers, kind, amount)
@@ -234,7 +236,7 @@ def check_near(met: int, kind: str, amount: int) -> None:
 
 
 def match_blocks(arms: Models, kind: str, may_lead: bool) -> Matched:
-    """At the width that they have, to the first one's block, or to one that `may_lead` them."""
+    """At the width that they have, to the first one's size, or to one that `may_lead` them."""
     first, *others = arms
     try:
         return _match(arms, kind, "first", dict.fromkeys(others, first), True, by_own=True)
@@ -242,10 +244,12 @@ def match_blocks(arms: Models, kind: str, may_lead: bool) -> Matched:
         if not may_lead:
             raise InputError(
                 f"No value of `hidden` brings {rigid.sizer.name} within {TOLERANCE:.0%} of the "
-                f"size of the other blocks, at a width of {arms[first][0].width}. Challenge it "
+                f"size of the others, at a width of {arms[first][0].width}. Challenge it "
                 "alone, which fits the rivals to it."
             ) from None
-        return _led_by(rigid.sizer.name, rigid.sizer.at(rigid.hidden), arms, kind, by_own=True)
+        # If another part is so large that no hidden units would be left, the rivals grow instead.
+        hidden = rigid.hidden if rigid.hidden > 1 else rigid.sizer.width
+        return _led_by(rigid.sizer.name, rigid.sizer.at(hidden), arms, kind, by_own=True)
 
 
 def round_width(model: ModelConfig, measure: Measure, kind: str, amount: int) -> int:
@@ -285,11 +289,13 @@ def _moved(arms: Models, widths: tuple[int, ...], width: int) -> Models:
     }
 
 
-def _differ_in_block(arm: ModelConfig, baseline: ModelConfig) -> bool:
+def _follows(arm: ModelConfig, baseline: ModelConfig, in_any_part: bool) -> bool:
+    """Whether it is matched by its hidden width: if they differ only in their blocks or parts."""
     differing = {key for key, value in arm if value != getattr(baseline, key)}
     differing -= {"name"} | arm.unused | baseline.unused
     has_hidden = not {arm.block, baseline.block} & {"none", "dense"}
-    return has_hidden and bool(differing) and differing <= {"block", "block_args", "share_blocks"}
+    fits = differing.isdisjoint(_OF_THE_SHAPE) if in_any_part else differing <= _OF_THE_BLOCK
+    return has_hidden and bool(differing) and fits
 
 
 def _by_width(sizers: list[_Sizer], kind: str, amount: int | str | None) -> Matched:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ffn_lab.config import given, precedence, yaml_text
+from ffn_lab.config import Config, given, precedence, yaml_text
 from ffn_lab.config.given import Changes, PathLike, Plugins
 from ffn_lab.config.settings import Settings
 from ffn_lab.errors import InputError
@@ -20,7 +20,6 @@ from ffn_lab.studies.decide import sweep
 from ffn_lab.studies.spec import Grid, StudySpec
 from ffn_lab.system import environment, plugins
 from ffn_lab.system.console import warn
-from ffn_lab.system.plugins import Part
 
 COMPARE = study_file.SHIPPED / "compare.yaml"
 MAX_JOBS = 64
@@ -75,23 +74,33 @@ class Request:
         plugins.hashes(self.plugins)  # A missing file needs no worker to refuse it.
 
     @cached_property
-    def given(self) -> Settings:
+    def everything(self) -> Settings:
         return gather(self.settings, None, self.config)
+
+    @cached_property
+    def given(self) -> Settings:
+        """Those that are for all arms."""
+        return self.everything
 
     @property
     def file(self) -> Path | None:
         return None if self.study is None else study_file.locate(self.study)
 
-    def spec(self, registered: Sequence[Part] = ()) -> StudySpec:
-        """Of a new study. `registered` is what the plug-ins hold, which only a worker can tell."""
-        asked = self._asked(registered)
+    @property
+    def settings_files(self) -> list[PathLike]:
+        """Those that are entrants."""
+        return []
+
+    def spec(self) -> StudySpec:
+        """Of a new study."""
+        asked = self._asked()
         if asked.data_per_param and self.given.keys() & {"train.steps", "train.epochs"}:
             raise InputError(
                 "data_per_param sets the length of training. Leave out --steps and --epochs."
             )
         return self.checked(ladders.of(asked).with_backbone())
 
-    def _asked(self, registered: Sequence[Part]) -> StudySpec:
+    def _asked(self) -> StudySpec:
         if self.file is None:
             raise InputError(f"{self.name} needs a study: a YAML file, or a name such as gating.")
         changes = self.changes()
@@ -113,10 +122,10 @@ class Request:
                     given.check_names(arm.config.model)
             except InputError as error:
                 raise InputError(f"In the arm {arm.name}: {error}") from None
-            unread = {"model": {"name", *arm.config.model.unused}}
-            if (
-                twin := seen.setdefault(arm.config.model_dump_json(exclude=unread), arm.name)
-            ) != arm.name:
+            twin = seen.setdefault(_effect(arm.config), arm.name)
+            if twin != arm.name and arm.entrant in spec.challengers and self.settings_files:
+                raise InputError(f"The settings of {arm.entrant} change nothing in this model.")
+            if twin != arm.name:
                 warn(f"The arms {twin} and {arm.name} differ in nothing that has an effect.")
         return spec
 
@@ -138,7 +147,7 @@ class Request:
             fields["arms"] = {name: {"model": name} for name in presets}
         return {key: value for key, value in fields.items() if value is not None}
 
-    def continues(self, plan: Plan, registered: Sequence[Part]) -> bool:
+    def continues(self, plan: Plan) -> bool:
         """Whether it names the plan's blocks. Its other changes are compared as any study's are."""
         return True
 
@@ -162,6 +171,10 @@ class Request:
             if (value := getattr(self, name))
         ]
         return words + _as_flags(given)
+
+
+def _effect(config: Config) -> str:
+    return config.model_dump_json(exclude={"model": {"name", *config.model.unused}})
 
 
 def _is_path(value: object) -> bool:

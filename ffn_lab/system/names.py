@@ -14,6 +14,11 @@ BUILT_IN = {
     "activation": ("gelu", "gelu_tanh", "relu", "relu2", "silu", "tanh", "sigmoid", "none"),
     "norm": ("layer", "rms", "none"),
     "token_mixing": ("none", "mlp", "linear", "gating", "pool", "attention"),
+    "residual": ("sum",),
+}
+WORDS = {kind: kind for kind in BUILT_IN} | {
+    "token_mixing": "token mixer",
+    "residual": "residual rule",
 }
 # The published blocks. Each is a plug-in in the file of its name in `ffn_lab/blocks/`.
 CATALOGUE = (

@@ -35,7 +35,8 @@ _UNSEEN = (
 )
 _KEPT = (
     "forward hands on a tensor with its gradient, as it would an auxiliary loss, and nothing would "
-    "add that to the loss. Attach it to the output with an autograd.Function, or detach it"
+    "add that to the loss. Give a loss to ffn_lab.layers.add_loss, put a tensor for later use in "
+    "the argument `shared`, or detach it"
 )
 
 

@@ -17,11 +17,12 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 
 from ffn_lab.backend import notes, torch_private
+from ffn_lab.backend.sharing import Shared, is_a_shape
 from ffn_lab.backend.tensors import Shape
 from ffn_lab.errors import TranslationError, first_line
 from ffn_lab.system import plugins
 from ffn_lab.system.plugins import Line
-from ffn_lab.torch_blocks import functions, operations
+from ffn_lab.torch_blocks import attention, functions, operations, tensors
 
 _ATEN = torch.ops.aten
 _STAND_INS = (4, 16)  # The examples and the tokens, where their numbers are unknown.
@@ -32,6 +33,23 @@ _KEPT = 256
 _Lowered = tuple[GraphModule, ExportGraphSignature, dict[str, torch.Tensor]]
 _LOWERED: dict[str, _Lowered] = {}  # By the graph as it was traced, the latest last.
 _ON_DATA = "Write it with torch.where, masks or topk, so that all inputs take the same steps"
+_FOR_EXPERTS = """
+A loop that gives each expert only its own tokens cannot be compiled. Give each expert all tokens:
+    top, chosen = scores.topk(k)
+    gates = torch.zeros_like(scores).scatter(-1, chosen, top)
+    y = sum(gates[..., i, None] * expert(x) for i, expert in enumerate(self.experts))
+Then add a method active_parameters(), as examples/torch_mixture.py does."""
+
+
+class Call(NamedTuple):
+    """What a graph is made for. It suits any size of an axis that is None."""
+
+    method: str  # forward, or a residual rule's read or write.
+    shapes: tuple[Shape, ...]  # Of its arguments.
+    result: Shape
+    training: bool
+    with_tokens: bool = False
+    shared: Shared | None = None  # The shapes in it, if the method takes it.
 
 
 class Step(NamedTuple):
@@ -44,11 +62,13 @@ class Step(NamedTuple):
 
 
 class Graph(NamedTuple):
-    inputs: list[Node]  # The stream, and the tokens if the block reads them.
+    inputs: list[Node]  # The arguments, any tokens, and the tensors in `shared`.
     tensors: dict[Node, torch.Tensor]  # The module's own, and other constants.
     steps: list[Step]
     output: Node
     logged: list[tuple[str, Node]]  # From `log_value`.
+    losses: list[Node]  # From `add_loss`.
+    shared: Shared  # As it is left, with nodes for its tensors.
     updates: list[tuple[torch.Tensor, Node]]  # A buffer, and its next value.
     # Why it lacks the backward of an `autograd.Function`. Then it can be scored, but not trained.
     lost: TranslationError | None = None
@@ -58,29 +78,33 @@ def example_shape(shape: Shape) -> Shape:
     return tuple(size or _STAND_INS[min(axis, 1)] for axis, size in enumerate(shape))
 
 
-def export(module: torch.nn.Module, shape: Shape, *, training: bool, with_tokens: bool) -> Graph:
-    """For inputs of this shape. The graph suits any size of an axis that is None."""
+def export(module: torch.nn.Module, call: Call) -> Graph:
     try:
         with functions.traced(with_backward=True):
-            return _export(module, shape, training, with_tokens)
+            return _export(module, call)
     except TranslationError as error:
         with functions.traced(with_backward=False):
-            return _export(module, shape, training, with_tokens)._replace(lost=error)
+            return _export(module, call)._replace(lost=error)
 
 
-def _export(module: torch.nn.Module, shape: Shape, training: bool, with_tokens: bool) -> Graph:
-    inputs = (
-        {"tokens": torch.zeros(example_shape(shape)[:-1], dtype=torch.int64)} if with_tokens else {}
-    )
-    x = torch.zeros(example_shape(shape), requires_grad=True)  # Code may ask whether it does.
+def is_a_node(value: object) -> bool:
+    return isinstance(value, Node)
+
+
+def _export(module: torch.nn.Module, call: Call) -> Graph:
+    kinds = [(shape, "float32") for shape in call.shapes]
+    kinds += [(call.shapes[0][:-1], "int64")] if call.with_tokens else []
+    kinds += [(like.shape, like.dtype) for like in (call.shared or Shared()).each(is_a_shape)]
+    shapes = [shape for shape, _ in kinds]
+    inputs = [tensors.zeros(example_shape(shape), dtype) for shape, dtype in kinds]
     sizes = torch.export.ShapesCollection()
-    for tensor in (x, *inputs.values()):
+    for tensor, shape in zip(inputs, shapes, strict=True):
         sizes[tensor] = {at: torch.export.Dim.AUTO for at, n in enumerate(shape) if n is None}
+    left = Shared()
     with (
         _quietly(),
-        _with_logged_values(module) as noted,
+        notes.taking(notes.Notes()) as noted,
         _restoring_attributes(module),
-        _watched(module),
         torch.enable_grad(),
         torch.fx.traceback.preserve_node_meta(),
         torch_private.without_special_sizes(),
@@ -88,12 +112,11 @@ def _export(module: torch.nn.Module, shape: Shape, training: bool, with_tokens: 
     ):
         try:
             traced = torch.export.export(
-                module.train(training),
-                (x,),
-                inputs,
-                dynamic_shapes=sizes if None in shape else None,
+                _on_a_list(module.train(call.training), call, noted, left),
+                (inputs,),
+                dynamic_shapes=sizes if any(None in shape for shape in shapes) else None,
             )
-            _check_any_size(module, traced, shape)
+            _check_any_size(module, traced, shapes)
             program = _lowered(traced)
         except symbolic_shapes.GuardOnDataDependentSymNode as error:
             cause = f"its control flow or a shape depends on the data. {_ON_DATA}"
@@ -110,23 +133,61 @@ def _export(module: torch.nn.Module, shape: Shape, training: bool, with_tokens: 
                     "itself. Use register_buffer, or torch.utils.checkpoint"
                 )
             raise refusal(module, cause, line_of(error)) from error
-    return _read(
-        module, program, traced.state_dict | traced.constants, [n for n, _ in noted.values]
-    )
+    return _read(module, program, traced.state_dict | traced.constants, noted, left)
+
+
+def _on_a_list(
+    module: torch.nn.Module, call: Call, noted: notes.Notes, left: Shared
+) -> torch.nn.Module:
+    """Its output is followed by the logged values, the losses and what is `left` in `shared`."""
+
+    class OnAList(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.module = module
+
+        def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+            given = iter([x.clone() for x in inputs])  # A leaf could not be changed in place.
+            arguments = [next(given) for _ in call.shapes]
+            options: dict[str, Any] = {"tokens": next(given)} if call.with_tokens else {}
+            if call.shared is not None:
+                options["shared"] = call.shared.with_each(is_a_shape, lambda _: next(given))
+            with _watched():
+                y = tensors.method_of(module, call.method)(*arguments, **options)
+            _check_output(module, call, y)
+            left.update(options.get("shared", {}))
+            others = [*(value for _, value in noted.values), *noted.losses]
+            return [y, *map(torch.as_tensor, others), *left.each(torch.is_tensor)]
+
+    return OnAList()
+
+
+def _check_output(module: torch.nn.Module, call: Call, y: Any) -> None:
+    if not isinstance(y, torch.Tensor):
+        cause = f"{call.method} returns a {type(y).__name__}, and not one tensor"
+        raise refusal(module, f"{cause}. Give an auxiliary loss to ffn_lab.layers.add_loss")
+    pairs = zip(call.result, y.shape, strict=False)
+    if y.ndim != len(call.result) or any(size and size != found for size, found in pairs):
+        shapes = example_shape(call.shapes[0]), tuple(y.shape), example_shape(call.result)
+        cause = "{} turns an input of shape {} into {}, and not {}".format(call.method, *shapes)
+        raise refusal(module, cause)
 
 
 def refusal(module: torch.nn.Module, cause: str, line: Line | None = None) -> TranslationError:
     """Where no one line is at fault, it points at `forward`."""
+    is_a_mixture = any("expert" in name.lower() for name in (*vars(module), *tensors.of(module)))
+    is_a_mixture |= any(isinstance(part, torch.nn.ModuleList) for part in module.modules())
     return TranslationError(
         f"The lab cannot translate {type(module).__name__} from PyTorch: {cause}."
-        + plugins.pointing_at(line or plugins.start_of(module.forward))
+        + plugins.pointing_at(line or tensors.start_of(type(module)))
+        + (_FOR_EXPERTS if is_a_mixture and _ON_DATA in cause else "")
     )
 
 
 def line_of(error: BaseException) -> Line | None:
     """The plug-in's. If it only registers a library's class, that class's own line."""
     frames = reversed(traceback.extract_tb(error.__traceback__))
-    own = (frame for frame in frames if frame.name in ("forward", "__init__"))
+    own = (frame for frame in frames if frame.name in (*tensors.METHODS, "__init__"))
     outside = (frame for frame in own if not frame.filename.startswith(torch.__path__[0]))
     return plugins.line_of(error) or next(((f.filename, f.lineno) for f in outside), None)
 
@@ -179,22 +240,13 @@ def _detached(tree: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _watched(module: torch.nn.Module) -> Iterator[None]:
-    """Only in `forward`, and not in export's own work."""
+def _watched() -> Iterator[None]:
+    """Only in the module's code, and not in export's own work."""
     with contextlib.ExitStack() as mode:
-
-        def start(_: object, inputs: Any) -> torch.Tensor:
-            x = inputs[0].clone()  # A leaf could not be changed in place.
-            for device in _DEVICES:
-                mode.enter_context(_as_under_autocast(device))
-            mode.enter_context(_Watching())
-            return x
-
-        with (
-            module.register_forward_pre_hook(start),
-            module.register_forward_hook(lambda *_: mode.close(), always_call=True),
-        ):
-            yield
+        for device in _DEVICES:
+            mode.enter_context(_as_under_autocast(device))
+        mode.enter_context(_Watching())
+        yield
 
 
 @contextlib.contextmanager
@@ -210,26 +262,14 @@ def _as_under_autocast(device: str) -> Iterator[None]:
         torch.set_autocast_dtype(device, dtype)
 
 
-@contextlib.contextmanager
-def _with_logged_values(module: torch.nn.Module) -> Iterator[notes.Notes]:
-    """What the module gives to `log_value` follows its output."""
-
-    def outputs(_: object, inputs: Any, y: Any) -> list[torch.Tensor]:
-        if not isinstance(y, torch.Tensor):
-            raise refusal(module, f"forward returns a {type(y).__name__}, and not one tensor")
-        if y.shape != inputs[0].shape:
-            shapes = [tuple(tensor.shape) for tensor in (inputs[0], y)]
-            raise refusal(module, f"it turns an input of shape {shapes[0]} into {shapes[1]}")
-        return [y, *(torch.as_tensor(value) for _, value in noted.values)]
-
-    with notes.taking(notes.Notes()) as noted, module.register_forward_hook(outputs):
-        yield noted
-
-
-def _check_any_size(module: torch.nn.Module, traced: ExportedProgram, shape: Shape) -> None:
+def _check_any_size(module: torch.nn.Module, traced: ExportedProgram, shapes: list[Shape]) -> None:
     names = traced.graph_signature.user_inputs
-    shapes = [node.meta["val"].shape for node in traced.graph.nodes if node.name in names]
-    unknown = [[each[axis] for each in shapes] for axis, size in enumerate(shape) if size is None]
+    found = [node.meta["val"].shape for node in traced.graph.nodes if node.name in names]
+    by_axis: dict[int, list[Any]] = {}  # Of the examples, and of the tokens.
+    for shape, sizes in zip(shapes, found, strict=True):
+        for axis in (axis for axis, size in enumerate(shape) if size is None):
+            by_axis.setdefault(min(axis, 1), []).append(sizes[axis])
+    unknown = [*by_axis.values()]
     if unknown and not torch_private.holds_for_any(unknown):
         raise refusal(
             module,
@@ -262,7 +302,10 @@ def _decompositions() -> dict[Any, Any]:
     """PyTorch's own rules for all that the table lacks."""
     rules = torch.export.default_decompositions().materialize()
     rules = {operation: rule for operation, rule in rules.items() if not _key(operation)}
-    return rules | {_ATEN.native_dropout.default: _dropout}
+    return rules | {
+        _ATEN.native_dropout.default: _dropout,
+        _ATEN.scaled_dot_product_attention.default: attention.lowered,
+    }
 
 
 def _dropout(x: torch.Tensor, rate: float, training: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -286,21 +329,27 @@ def _key(operation: Any) -> str | None:
 
 
 def _read(
-    module: torch.nn.Module, program: _Lowered, tensors: dict[str, Any], logged: list[str]
+    module: torch.nn.Module,
+    program: _Lowered,
+    held: dict[str, Any],
+    noted: notes.Notes,
+    left: Shared,
 ) -> Graph:
-    """`tensors` are this module's. The program may have been lowered for another layer's."""
-    graph, signature, tensors = program[0].graph, program[1], program[2] | tensors
+    """`held` are this module's tensors. The program may have been lowered for another layer's."""
+    graph, signature, held = program[0].graph, program[1], program[2] | held
     nodes = {node.name: node for node in graph.nodes}
     for result, name in signature.parameters_to_mutate.items():
+        name = name.removeprefix("module.")
         cause = f"forward changes the parameter {name} in place. Use a function of it instead"
         raise refusal(module, cause, _line(nodes[result]))
-    for name, tensor in tensors.items():
+    for name, tensor in held.items():
         if not torch.is_tensor(tensor) or tensor.is_complex() or tensor.dtype is torch.bfloat16:
             kind = tensor.dtype if torch.is_tensor(tensor) else type(tensor).__name__
+            name = name.removeprefix("module.")
             raise refusal(module, f"it holds a {kind}, {name}, which the lab cannot store")
     results = graph.output_node().args[0]
     pairs = list(zip(signature.output_specs, results, strict=True))
-    y, *values = (node for spec, node in pairs if spec.kind.name == "USER_OUTPUT")
+    outputs = (node for spec, node in pairs if spec.kind.name == "USER_OUTPUT")
     calls = (node for node in nodes.values() if node.op == "call_function")
     forward = _of_the_forward_pass(program[0])
     steps = [_step(module, node, node not in forward) for node in calls if _is_needed(node)]
@@ -313,13 +362,13 @@ def _read(
             )
     return Graph(
         inputs=[nodes[name] for name in signature.user_inputs],
-        tensors={nodes[s.arg.name]: tensors[s.target] for s in signature.input_specs if s.target},
+        tensors={nodes[s.arg.name]: held[s.target] for s in signature.input_specs if s.target},
         steps=steps,
-        output=y,
-        logged=list(zip(logged, values, strict=True)),
-        updates=[
-            (tensors[s.target], node) for s, node in pairs if s.kind.name == "BUFFER_MUTATION"
-        ],
+        output=next(outputs),
+        logged=[(name, next(outputs)) for name, _ in noted.values],
+        losses=[next(outputs) for _ in noted.losses],
+        shared=left.with_each(torch.is_tensor, lambda _: next(outputs)),
+        updates=[(held[s.target], node) for s, node in pairs if s.kind.name == "BUFFER_MUTATION"],
     )
 
 
@@ -353,7 +402,7 @@ def _step(module: torch.nn.Module, node: Node, is_backward: bool) -> Step:
     if symbolic_shapes.free_unbacked_symbols(node.meta.get("val")):
         cause = f"the operation aten.{name} gives a size or a number that depends on the data"
         raise refusal(module, f"{cause}. {_ON_DATA}", line)
-    advice = "Write it with other operations, or write the block in Keras"
+    advice = "Write it with other operations, or write it in Keras"
     if key is None:
         written = str(node.meta.get("original_aten") or node.target).removesuffix(".default")
         raise refusal(module, f"the operation {written} is not in its table. {advice}", line)

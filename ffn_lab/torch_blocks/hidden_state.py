@@ -90,7 +90,7 @@ def _state(module: torch.nn.Module) -> Iterator[tuple[str, object]]:
     """The numbers, as text, and the tensors in its attributes, its classes and their files."""
     waiting = [(f"self.{name}", value) for name, value in tensors.attributes(module)]
     for cls in {type(part) for part in module.modules()}:
-        if plugins.start_of(cls.forward):
+        if tensors.start_of(cls):
             names = vars(inspect.getmodule(cls)) | {cls.__name__: dict(vars(cls))}
             waiting += torch_private.held({k: v for k, v in names.items() if k[:2] != "__"})
     seen: set[int] = set()

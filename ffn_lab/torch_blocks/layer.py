@@ -3,6 +3,7 @@
 It exports the module anew for each shape and mode, so that no branch on a size is frozen.
 """
 
+import contextlib
 import inspect
 import random
 import re
@@ -16,50 +17,60 @@ import torch
 from keras import ops
 from torch.fx import Node
 
-from ffn_lab.backend import keras_private, notes
+from ffn_lab.backend import keras_private, notes, sharing
+from ffn_lab.backend.sharing import Shared, is_a_shape
 from ffn_lab.backend.tensors import Shape, Tensor
 from ffn_lab.errors import InputError, TranslationError, first_line
 from ffn_lab.system import plugins
-from ffn_lab.system.names import names_a_router
+from ffn_lab.system.names import WORDS, names_a_router
 from ffn_lab.torch_blocks import graphs, operations, running, tensors
-from ffn_lab.torch_blocks.graphs import Graph, Step
+from ffn_lab.torch_blocks.graphs import Call, Graph, Step
 
+_SIZES = {"block": ("width", "hidden"), "activation": ()}  # The other kinds get the width alone.
 _OF_KERAS = ("name", "dtype", "trainable")
 _NORMS = torch.nn.LayerNorm | torch.nn.GroupNorm | torch.nn.BatchNorm1d | torch.nn.BatchNorm2d
 
 
-def layer_class(module_class: type[torch.nn.Module]) -> type[keras.Layer]:
-    """Its constructor names what the module's does after the width, so it is offered the same."""
-    signature = inspect.signature(module_class.__init__)
+def layer_class(module_class: type[torch.nn.Module], kind: str = "block") -> type[keras.Layer]:
+    """Its constructor names what the module's does after the sizes, so it is offered the same."""
+    signature, sizes = inspect.signature(module_class.__init__), _SIZES.get(kind, ("width",))
+    made = f"The lab makes a PyTorch {WORDS[kind]} as {module_class.__name__}({', '.join(sizes)})"
+    if module_class.__init__ is torch.nn.Module.__init__ and kind != "block":
+        sizes = ()  # A part without weights needs no constructor.
     try:
-        signature.bind_partial("self", "width", "hidden")
+        signature.bind_partial("self", *sizes)
     except TypeError:
         raise TypeError(
-            f"The lab makes a PyTorch block as {module_class.__name__}(width, hidden). Give it "
-            "such a constructor, or register a subclass that has one."
+            f"{made}. Give it such a constructor, or register a subclass that has one."
         ) from None
 
     second = [*signature.parameters][2:3]
-    if re.search("mult|ratio|expan|factor|drop", "".join(second)):
+    if "hidden" in sizes and re.search("mult|ratio|expan|factor|drop", "".join(second)):
         raise TypeError(
-            f"The lab makes a PyTorch block as {module_class.__name__}(width, hidden), so "
-            f"{second[0]} would get the number of hidden units. Register a subclass that takes it."
+            f"{made}, so {second[0]} would get the number of hidden units. Register a subclass "
+            "that takes it."
         )
 
-    def constructor(self: TorchBlock, hidden: int, **kwargs: Any) -> None:
-        TorchBlock.__init__(self, hidden, **kwargs)
+    def constructor(self: TorchBlock, **kwargs: Any) -> None:
+        TorchBlock.__init__(self, **kwargs)
 
-    own, theirs = (list(s.parameters.values()) for s in (inspect.signature(constructor), signature))
-    named = [p.replace(kind=p.KEYWORD_ONLY) for p in theirs[3:] if "VAR" not in p.kind.name]
-    named = [parameter for parameter in named if parameter.name != "hidden"]
-    constructor.__signature__ = inspect.Signature([*own[:2], *named, own[2]])  # type: ignore[attr-defined]
+    first, last = inspect.signature(constructor).parameters.values()
+    theirs = [*signature.parameters.values()][1 + len(sizes) :]
+    names = dict.fromkeys([*sizes[1:], *(p.name for p in theirs if "VAR" not in p.kind.name)])
+    named = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
+    constructor.__signature__ = inspect.Signature([first, *named, last])  # type: ignore[attr-defined]
+    methods = ("read", "write") if kind == "residual" else ("forward",)
+    asked = {m: [*inspect.signature(getattr(module_class, m)).parameters][2:] for m in methods}
     members = {
         "__init__": constructor,
         "__module__": module_class.__module__,
         "module_class": module_class,
-        "wants_tokens": "tokens" in list(inspect.signature(module_class.forward).parameters)[2:],
+        "kind": kind,
+        "sizes": sizes,
+        "wants_tokens": "tokens" in asked.get("forward", ()),
+        "wants_shared": tuple(method for method in methods if "shared" in asked[method]),
     }
-    return type(module_class.__name__, (TorchBlock,), members)
+    return type(module_class.__name__, (TorchRule if kind == "residual" else TorchBlock,), members)
 
 
 class _Given(keras.Initializer):
@@ -78,29 +89,23 @@ class _Given(keras.Initializer):
 class _Source:
     """A module, its graphs and our weights for its tensors. Keras would look into a plain dict."""
 
-    def __init__(self, module: torch.nn.Module, shape: Shape, with_tokens: bool) -> None:
-        self.module, self._with_tokens = module, with_tokens
+    def __init__(self, module: torch.nn.Module, shape: Shape) -> None:
+        self.module = module
         self.tensors = tensors.of(module)
         self.weights: dict[int, keras.Variable] = {}  # By the tensors' ids.
         self.denses: dict[tuple[int, ...], keras.layers.Dense] = {}  # By a weight's and a bias's.
         self.routers = {id(t) for name, t in self.tensors.items() if names_a_router(name)}
-        self._graphs: dict[tuple[Shape, bool], Graph] = {}
-        self.first_shape = shape = graphs.example_shape(shape)
-        # A transformer's block may count on an axis of tokens, so it gets one where it takes one.
-        self.adds_tokens = len(shape) == 2
-        if self.adds_tokens:
-            try:
-                self.graph((shape[0], 1, shape[1]), False)
-                self.first_shape = shape[0], 1, shape[1]
-            except TranslationError:
-                self.adds_tokens = False
+        self._graphs: dict[str, Graph] = {}
+        self.first_shape = graphs.example_shape(shape)
+        self.first_shared = Shared()  # The shapes that go with that one.
+        self.adds_tokens = False
+        self.draw: Callable[..., Tensor] | None = None  # A check gives it PyTorch's own draws.
 
-    def graph(self, shape: Shape, training: bool) -> Graph:
-        if (shape, training) not in self._graphs:
-            self._graphs[shape, training] = graphs.export(
-                self.module, shape, training=training, with_tokens=self._with_tokens
-            )
-        return self._graphs[shape, training]
+    def graph(self, call: Call, positions: object) -> Graph:
+        shapes = (call.shared or Shared()).with_each(is_a_shape, lambda x: (x.shape, x.dtype))
+        if (key := repr((call._replace(shared=shapes), positions))) not in self._graphs:
+            self._graphs[key] = graphs.export(self.module, call)
+        return self._graphs[key]
 
     def lost(self) -> list[TranslationError]:
         """Why any of its graphs so far has no backward for an `autograd.Function`."""
@@ -118,11 +123,14 @@ class TorchBlock(keras.layers.Layer):
     """
 
     module_class: ClassVar[type[torch.nn.Module]]
+    kind: ClassVar[str]
+    sizes: ClassVar[tuple[str, ...]]  # Those that the module's constructor gets first.
     wants_tokens: ClassVar[bool]
+    wants_shared: ClassVar[tuple[str, ...]]  # The methods that do.
 
-    def __init__(self, hidden: int, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{key: kwargs.pop(key) for key in _OF_KERAS if key in kwargs})
-        self.hidden = hidden
+        self.hidden = kwargs.pop("hidden") if "hidden" in self.sizes else None
         self.arguments = lambda: kwargs  # As an attribute, Keras would wrap it and its lists.
 
     def build(self, input_shape: Shape) -> None:
@@ -132,8 +140,8 @@ class TorchBlock(keras.layers.Layer):
         for name, tensor in module.named_parameters():
             if name.endswith("bias") and id(tensor) in defaults:
                 tensor.data.zero_()  # As the rivals' biases start.
-        self.source = source = _Source(module, input_shape, self.wants_tokens)
-        both = [source.graph(source.first_shape, training) for training in (False, True)]
+        self.source = source = _Source(module, input_shape)
+        both = self._first_graphs()
         names = {id(tensor): name for name, tensor in reversed(source.tensors.items())}
         self.linears: list[keras.layers.Dense] = []
         for graph in both:
@@ -156,14 +164,61 @@ class TorchBlock(keras.layers.Layer):
         if any(step.key in operations.DRAWS for graph in both for step in graph.steps):
             self.seeds = keras.random.SeedGenerator()
 
+    def _first_graphs(self) -> list[Graph]:
+        source, shape = self.source, self.source.first_shape
+        # A transformer's block may count on an axis of tokens, so it gets one where it takes one.
+        if len(shape) == 2 and self.kind != "activation":
+            with contextlib.suppress(TranslationError):
+                found = self._outlined("forward", [widened := (shape[0], 1, shape[1])], widened)
+                source.first_shape, source.adds_tokens = widened, True
+                return found
+        return self._outlined("forward", [shape], shape)
+
+    def _outlined(self, method: str, shapes: list[Shape], result: Shape) -> list[Graph]:
+        """Its graphs in both modes. What it leaves in `shared` is noted for the later layers."""
+
+        def concrete(shape: Shape, dtype: str) -> keras.KerasTensor:
+            return keras.KerasTensor(graphs.example_shape(shape), dtype)
+
+        def like(node: Node) -> keras.KerasTensor:
+            return concrete(tuple(node.meta["val"].shape), tensors.dtype_of(node.meta["val"]))
+
+        with self._offered(method) as shared:
+            given = shared.with_each(is_a_shape, lambda x: concrete(x.shape, x.dtype))
+            if (method,) == self.wants_shared[:1]:
+                self.source.first_shared = given
+            found = [self._graph(method, shapes, result, mode, given) for mode in (False, True)]
+            shared.clear()
+            shared.update(found[0].shared.with_each(graphs.is_a_node, like))
+        return found
+
+    def _offered(self, method: str, x: Tensor = None) -> contextlib.AbstractContextManager[Shared]:
+        if method in self.wants_shared:
+            return sharing.offered(self, method, x)
+        return contextlib.nullcontext(Shared())
+
+    def _graph(
+        self, method: str, shapes: list[Shape], result: Shape, training: bool, shared: Shared
+    ) -> Graph:
+        given = shared if method in self.wants_shared else None
+        call = Call(method, tuple(shapes), result, training, self.wants_tokens, given)
+        rotary = getattr(self, "models_rotary", None)  # A loaded layer gets it after its build.
+        with self._as_caller():
+            return self.source.graph(call, rotary and (rotary.base, rotary.stretch))
+
+    def _as_caller(self) -> contextlib.AbstractContextManager[object]:
+        """So that `rotate` finds this layer."""
+        return keras.name_scope(self.name, caller=self)
+
     def new_module(self, width: int) -> torch.nn.Module:
         """The builder has seeded `random` from the run's seed and the layer's place."""
+        sizes = [width, self.hidden][: len(self.sizes)]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random.getrandbits(63))
             try:
-                return self.module_class(width, self.hidden, **self.arguments()).float().cpu()
+                return self.module_class(*sizes, **self.arguments()).float().cpu()
             except Exception as error:
-                given = [width, self.hidden, *(f"{k}={v!r}" for k, v in self.arguments().items())]
+                given = [*sizes, *(f"{k}={v!r}" for k, v in self.arguments().items())]
                 raise InputError(
                     f"{self.module_class.__name__}({', '.join(map(str, given))}) cannot be made: "
                     f"{first_line(error)}." + plugins.pointing_at(graphs.line_of(error))
@@ -195,15 +250,34 @@ class TorchBlock(keras.layers.Layer):
     def call(self, x: Tensor, tokens: Tensor = None, training: bool | None = None) -> Tensor:
         is_expanded = self.source.adds_tokens and len(x.shape) == 2
         x = ops.expand_dims(x, 1) if is_expanded else x
-        y = self.translated(x, tokens, bool(training), lambda draw: draw(self.seeds))
+        y = self._translated("forward", [x], tuple(x.shape), training, tokens)
         return ops.squeeze(y, 1) if is_expanded else y
 
-    def translated(
-        self, x: Tensor, tokens: Tensor, training: bool, draw: Callable[..., Tensor]
+    def in_pytorch(
+        self, module: torch.nn.Module, x: torch.Tensor, ids: torch.Tensor, shared: Shared
+    ) -> torch.Tensor:
+        """What `call` computes, by this copy of the module itself."""
+        options = {"tokens": ids} if self.wants_tokens else {}
+        with self._as_caller():
+            return module(x, **options, **self._sharing("forward", shared))
+
+    def _sharing(self, method: str, shared: Shared) -> dict[str, Shared]:
+        return {"shared": shared} if method in self.wants_shared else {}
+
+    def _translated(
+        self, method: str, inputs: list[Tensor], result: Shape, training: Any, tokens: Tensor = None
     ) -> Tensor:
+        with self._offered(method, inputs[0]) as shared:
+            shapes = [tuple(x.shape) for x in inputs]
+            graph = self._graph(method, shapes, result, bool(training), shared.outlined())
+            given = [*inputs, *[tokens][: self.wants_tokens], *shared.each(ops.is_tensor)]
+            values = self._run(graph, dict(zip(graph.inputs, given, strict=True)))
+            shared.clear()
+            shared.update(graph.shared.with_each(graphs.is_a_node, values.__getitem__))
+        return ops.cast(values[graph.output], self.compute_dtype)
+
+    def _run(self, graph: Graph, given: dict[Node, Tensor]) -> dict[Node, Tensor]:
         source = self.source
-        graph = source.graph(tuple(x.shape), training)
-        given = dict(zip(graph.inputs, (x, tokens), strict=False))
         given |= {node: self.value_of(tensor) for node, tensor in graph.tensors.items()}
         of_routers = _from_these_alone(graph, source.routers)
 
@@ -216,12 +290,15 @@ class TorchBlock(keras.layers.Layer):
                 return None
             return source.denses.get(tuple(map(id, _linear_tensors(graph, step))))
 
+        draw = source.draw or (lambda function: function(self.seeds))
         values = running.run(graph, given, precision_of=precision_of, dense_of=dense_of, draw=draw)
         for buffer, node in graph.updates:
             source.weights[id(buffer)].assign(values[node])
         for name, node in graph.logged:
             notes.log_value(name, values[node])
-        return ops.cast(values[graph.output], self.compute_dtype)
+        for node in graph.losses:
+            self.add_loss(values[node])
+        return values
 
     def value_of(self, tensor: torch.Tensor) -> Tensor:
         """What one of the module's tensors holds now, in PyTorch's layout."""
@@ -252,6 +329,9 @@ class TorchBlock(keras.layers.Layer):
     def rate_factors(self) -> list[Any]:
         return self._declared("rate_factors")
 
+    def active_parameters(self) -> Any:
+        return getattr(self.source.module, "active_parameters", lambda: None)()
+
     def _declared(self, method: str) -> list[Any]:
         """An entry that names none of the module's tensors is left to be refused."""
         entries: Sequence[Any] = getattr(self.source.module, method, list)()
@@ -261,7 +341,33 @@ class TorchBlock(keras.layers.Layer):
         return input_shape
 
     def get_config(self) -> dict[str, object]:
-        return {**super().get_config(), "hidden": self.hidden, **self.arguments()}
+        hidden = {"hidden": self.hidden} if self.hidden else {}
+        return {**super().get_config(), **hidden, **self.arguments()}
+
+
+class TorchRule(TorchBlock):
+    """A residual rule has one graph to read the stream, and another to write it."""
+
+    def _first_graphs(self) -> list[Graph]:
+        self.streams = getattr(self.source.module, "streams", None)
+        read = _one_stream(shape := self.source.first_shape)
+        return self._outlined("read", [shape], read) + self._outlined("write", [shape, read], shape)
+
+    def read(self, stream: Tensor, training: bool | None) -> Tensor:
+        return self._translated("read", [stream], _one_stream(stream.shape), training)
+
+    def write(self, stream: Tensor, output: Tensor, training: bool | None) -> Tensor:
+        return self._translated("write", [stream, output], tuple(stream.shape), training)
+
+    def in_pytorch(
+        self, module: torch.nn.Module, x: torch.Tensor, ids: torch.Tensor, shared: Shared
+    ) -> torch.Tensor:
+        output = module.read(x.clone(), **self._sharing("read", shared)).tanh()
+        return module.write(x, output.clone(), **self._sharing("write", shared))
+
+
+def _one_stream(shape: Shape) -> Shape:
+    return (*shape[:2], shape[-1])
 
 
 def _from_these_alone(graph: Graph, tensors: set[int]) -> set[Node]:

@@ -14,7 +14,7 @@ import keras
 from keras import ops
 
 from ffn_lab.backend.tensors import Tensor, gelu, on_rows
-from ffn_lab.torch_blocks import indexing, norms
+from ffn_lab.torch_blocks import attention, indexing, norms
 
 Table = dict[str, Callable[..., Any]]
 
@@ -192,6 +192,7 @@ PRODUCTS: Table = {
     ),
     "einsum": lambda text, tensors, path=None: ops.einsum(text.replace(" ", ""), *tensors),
     "convolution": _convolution,
+    attention.OPERATION: attention.translated,
 }
 
 # They get a `seed`, and the `shape` of their result.

@@ -1,4 +1,4 @@
-"""The tensors that a module holds."""
+"""The tensors that a module holds, and the methods that the lab calls."""
 
 import contextlib
 import copy
@@ -9,6 +9,28 @@ from unittest import mock
 import torch
 
 from ffn_lab.backend import torch_private
+from ffn_lab.backend.tensors import Shape
+from ffn_lab.system import plugins
+
+METHODS = ("forward", "write", "read")
+
+
+def method_of(module: torch.nn.Module, name: str) -> Any:
+    """`forward` runs with the module's hooks."""
+    return module if name == "forward" else getattr(module, name)
+
+
+def start_of(cls: type) -> plugins.Line | None:
+    """Where a plug-in's class begins to compute."""
+    methods = (getattr(cls, name) for name in METHODS if hasattr(cls, name))
+    return next(filter(None, map(plugins.start_of, methods)), None)
+
+
+def zeros(shape: Shape, dtype: str) -> torch.Tensor:
+    """In the type that a module computes in. Its code may ask whether it has a gradient."""
+    if "float" in dtype:
+        return torch.zeros(shape, requires_grad=True)
+    return torch.zeros(shape, dtype=torch.bool if dtype == "bool" else torch.int64)
 
 
 def of(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ffn_lab.backend import private
-from ffn_lab.layers.attention import plain_attention
+from ffn_lab.backend.attention import plain_attention
 from ffn_lab.system.console import warn
 
 Kernel = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, bool], tf.Tensor]

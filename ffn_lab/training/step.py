@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import keras
 import tensorflow as tf
 
-from ffn_lab.backend import matmuls, notes, pfor_private
+from ffn_lab.backend import attention, keras_private, matmuls, notes, pfor_private
 from ffn_lab.backend.devices import Devices
 from ffn_lab.backend.notes import Notes
 from ffn_lab.config import Config
@@ -331,7 +331,8 @@ class Step:
             else tf.cast(tf.stack([key, number * _DRAWS_A_GENERATOR]), variable.dtype)
             for number, variable in enumerate(self._core.non_trainable_variables)
         ]
-        done = passes.run(self._core, weights, state, x, key, training=seed is not None)
+        with keras_private.attending_with(attention.in_place_of_keras):
+            done = passes.run(self._core, weights, state, x, key, training=seed is not None)
         new = dict(zip(map(id, self._core.non_trainable_variables), done.state, strict=True))
         return done, [(buffer_of if key in self._frozen else new)[key] for key in buffer_of]
 

@@ -42,7 +42,11 @@ def activations(
     found: dict[str, dict[int, dict[str, np.ndarray]]] = {"feedforward": {}, "token_mixing": {}}
     for tap in anatomy.taps(anatomy.stem(ids[None])):
         if layers is None or tap.block.number - 1 in layers:
-            tensors = {"input": tap.read, "output": tap.written, "stream": tap.output}
+            tensors = {
+                "input": tap.read,
+                "output": tap.written,
+                "stream": anatomy.merged(tap.output),
+            }
             if tap.hidden:
                 tensors |= {"pre_activation": tap.hidden.pre, "hidden": tap.hidden.post}
             found[tap.block.kind][tap.block.number - 1] = {

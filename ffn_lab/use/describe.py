@@ -10,7 +10,7 @@ from ffn_lab.models import cost, params
 from ffn_lab.models.params import ParamInfo
 from ffn_lab.store.answers import DescribedLayer, DescribedWeight, Description
 from ffn_lab.store.spec import DataSpec, dimensions
-from ffn_lab.system.console import say, show_table
+from ffn_lab.system.console import say, show_table, warn
 from ffn_lab.training import optimizers
 
 
@@ -22,6 +22,8 @@ def describe(
     show_table(*measured.table(), range(2))
     if measured.active < measured.params:
         say(f"One token uses {measured.active:,} active parameters, and the FLOPs are for those.")
+    if measured.counts_all_experts:
+        warn("All of the block's experts count as active. Give it a method active_parameters().")
     say(f"Feedforward layers hold {measured.feedforward_share:.1%} of the parameters.")
     return Description(
         model=config.model.name,

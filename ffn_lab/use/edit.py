@@ -12,6 +12,7 @@ from ffn_lab.data import sources, splits
 from ffn_lab.data.dataset import Dataset
 from ffn_lab.data.rows import Split
 from ffn_lab.errors import InputError, either
+from ffn_lab.layers import parts
 from ffn_lab.models import builder, cost, transplant
 from ffn_lab.plugins import checks, fingerprints
 from ffn_lab.probes import units
@@ -33,12 +34,21 @@ def edit(
 ) -> Summary:
     started, devices = time.monotonic(), cluster.start(config.runtime)
     model = surgery.applied(config.model)
+    if model.residual != "sum":
+        raise InputError(
+            f"edit works on a stream that is a plain sum, and this model has the residual rule "
+            f"{model.residual}."
+        )
     before = load(origin, config, copies=memory.COPIES_TO_EDIT)
     same_plugins.check_same_constants(
         origin, config, lambda: fingerprints.draws_constants(config.model, before.spec)
     )
     data = before.load_data()
     after = _rebuilt(before, model, swapped=surgery.swap) if model != config.model else before
+    if surgery.swap and any(map(parts.shares, (*before.core.layers, *after.core.layers))):
+        raise InputError(
+            "--swap fits one layer alone, and this model's plug-ins share tensors between layers."
+        )
     if surgery.swap:
         checks.run(after.config, after.spec)
     if surgery.prune:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from ffn_lab.layers.attention import plain_attention
+from ffn_lab.backend.attention import plain_attention
 from ffn_lab.models.builder import Built
 from ffn_lab.training import fused_attention
 from ffn_lab.training.fused_attention import FusedAttention, cudnn_attention

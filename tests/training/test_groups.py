@@ -11,10 +11,10 @@ import pytest
 import tensorflow as tf
 
 from ffn_lab.backend import pfor_private
+from ffn_lab.backend.attention import plain_attention
 from ffn_lab.backend.pfor_private import NotVectorizableError
 from ffn_lab.config import RuntimeConfig, precedence
 from ffn_lab.errors import InterruptError
-from ffn_lab.layers.attention import plain_attention
 from ffn_lab.models import builder
 from ffn_lab.plugins import loading
 from ffn_lab.runs import finishing, groups, train

@@ -1,14 +1,25 @@
 """What a study can settle only once its plug-ins are built: sizes, biases, and who takes part."""
 
 import contextlib
+from collections.abc import Mapping
 
+from ffn_lab.config import precedence
 from ffn_lab.config.kinds import TaskName
-from ffn_lab.errors import InputError
+from ffn_lab.errors import InputError, either
+from ffn_lab.plugins.checks import Passed
 from ffn_lab.runs.session import Session
+from ffn_lab.studies import ladders, matching
 from ffn_lab.studies.spec import Arm, StudySpec
 from ffn_lab.system.names import GATED
 
 _USE_BIAS = "model.block_args.use_bias"
+_UNREACHED = {
+    "model.zero_branch": "{} does not start by adding nothing, as the other blocks do, because it "
+    "ends in no weight that could start at zero and still learn. That may account for some of its "
+    "gap. To start all blocks at random, add --set model.zero_branch=false.",
+    "model.positions": "{} does not call ffn_lab.layers.rotate, so it goes without the rotary "
+    "positions that attention has. That may account for some of its gap.",
+}
 
 
 def settled(spec: StudySpec, arms: list[Arm], session: Session) -> StudySpec:
@@ -39,6 +50,54 @@ def settled(spec: StudySpec, arms: list[Arm], session: Session) -> StudySpec:
         if models[name].block in (*GATED, "ffn")
     }
     return spec if _USE_BIAS in spec.base else spec.changed(arms=spec.arms | followers)
+
+
+def cautions(
+    spec: StudySpec, arms: list[Arm], scales: ladders.Scales, passed: Mapping[str, Passed]
+) -> list[str]:
+    """What else the entrants differ in, and what they all go without."""
+    found = [_UNREACHED[key].format(name) for name in passed for key in passed[name].unreached]
+    if not (spec.challengers and arms[0].rung):
+        return found
+    model = arms[0].config.model
+    usual = precedence.preset(model.name)
+    lacking = [
+        words
+        for key, words in ladders.INSIDE_ATTENTION.items()
+        if usual.get(f"model.{key}") and not any(getattr(arm.config.model, key) for arm in arms)
+    ]
+    if lacking and len({arm.config.model.token_mixing for arm in arms}) > 1:
+        found.append(
+            f"All models go without {either(lacking, 'and')}, which {model.name} has inside its "
+            "attention, because another token mixer would not have that."
+        )
+    return _unequal_sizes(spec, arms, scales) + found
+
+
+def _unequal_sizes(spec: StudySpec, arms: list[Arm], scales: ladders.Scales) -> list[str]:
+    """Very narrow rivals may not be able to follow a block whose size is its own."""
+    if len({(arm.place, arm.config.model.widths) for arm in arms}) > len(spec.rungs):
+        return [
+            "The arms' widths differ, because their hidden widths alone could not match their "
+            "sizes. So they differ in more than their blocks."
+        ]
+    rung = spec.rungs[0]
+    costs = {arm.entrant: scales(arm.config)(arm.config.model) for arm in arms if not arm.place}
+    own = {name: cost.own(rung.kind) for name, cost in costs.items()}
+    whole = [getattr(cost, rung.kind) for cost in costs.values()]
+    (least, *_, most), excess = sorted(own, key=own.__getitem__), max(whole) - min(whole)
+    slack = matching.TOLERANCE * (own[most] + own[least])
+    if not spec.ladder or own[most] - own[least] <= slack:
+        return []
+    if excess <= slack:
+        return [
+            f"The other parts of {least} are larger than those of {most}. So that the sizes match, "
+            f"its feedforward layers are {1 - own[least] / own[most]:.0%} smaller at {rung.size}."
+        ]
+    return [
+        f"At {rung.size}, the blocks' own sizes differ by {own[most] / own[least] - 1:.0%}, "
+        "because such narrow models grow in coarse steps."
+    ]
 
 
 def in_a_task(

@@ -14,6 +14,7 @@ from ffn_lab.config.model import NO_BLOCKS
 from ffn_lab.data import overview
 from ffn_lab.data.text import fineweb
 from ffn_lab.errors import InputError
+from ffn_lab.models.builder import plugins_named
 from ffn_lab.plugins import checks
 from ffn_lab.runs import resolve, train
 from ffn_lab.runs.session import Session
@@ -68,7 +69,7 @@ def outline(
         question=spec.question,
         definition=spec.model_dump(mode="json", exclude_defaults=True),
         dataset=data.spec.name,
-        data_cautions=_unequal_blocks(spec, arms, scales) + _unequal_starts(passed),
+        data_cautions=fairness.cautions(spec, arms, scales, passed),
         metric=metric,
         split=spec.scored_split,
         margin=margin,
@@ -186,9 +187,8 @@ def _planned(
     run = _prepared(arm.name, texts.with_shards(arm.config), session)
     ignored, (rates, decays) = run.ignored() + unreached, spec.search(arm)
     for key in arm.fixed.intersection(ignored):
-        warn(
-            f"In the arm {arm.name}, {key} has no effect inside the block {arm.config.model.block}."
-        )
+        inside = plugins_named(arm.config.model)
+        warn(f"In the arm {arm.name}, {key} has no effect inside the {inside}.")
     return ArmPlan(
         name=arm.name,
         folder=f"{number:02}_{re.sub('[^A-Za-z0-9]+', '_', arm.name).strip('_')[:40]}",
@@ -209,34 +209,6 @@ def _planned(
 def _passes(rung: object, run: train.Run) -> float | None:
     examples = (run.config.train.steps or 0) * run.config.train.examples_per_step
     return examples / run.data.epoch if rung else None
-
-
-def _unequal_blocks(spec: StudySpec, arms: list[Arm], scales: ladders.Scales) -> list[str]:
-    """Very narrow rivals may not be able to follow a block whose size is its own."""
-    if not (spec.challengers and (rung := arms[0].rung)):
-        return []
-    if len({(arm.place, arm.config.model.widths) for arm in arms}) > len(spec.rungs):
-        return [
-            "The arms' widths differ, because their hidden widths alone could not match their "
-            "sizes. So they differ in more than their blocks."
-        ]
-    own = [scales(a.config)(a.config.model).own(rung.kind) for a in arms if not a.place]
-    if not spec.ladder or max(own) - min(own) <= matching.TOLERANCE * (max(own) + min(own)):
-        return []
-    return [
-        f"At {rung.size}, the blocks' own sizes differ by {max(own) / min(own) - 1:.0%}, because "
-        "such narrow models grow in coarse steps."
-    ]
-
-
-def _unequal_starts(passed: dict[str, checks.Passed]) -> list[str]:
-    return [
-        f"{name} does not start by adding nothing, as the other blocks do, because it ends in no "
-        "weight that could start at zero and still learn. That may account for some of its gap. "
-        "To start all blocks at random, add --set model.zero_branch=false."
-        for name, found in passed.items()
-        if found.unreached
-    ]
 
 
 def _measure(spec: StudySpec, arms: list[Arm], data: DataSpec) -> tuple[Metric, float]:

@@ -33,7 +33,6 @@ from ffn_lab.studies.run.executors.remote import connection
 from ffn_lab.studies.run.watching import LiveReport
 from ffn_lab.studies.spec import StudySpec
 from ffn_lab.system.console import counted, duration, in_bytes, say, warn
-from ffn_lab.system.plugins import Part
 from ffn_lab.system.resuming import advised, command
 
 _SEEDS_APART = 10_000  # Beyond those of the scouting and the screening too.
@@ -52,7 +51,7 @@ class _Study:
     executor: Executor
 
     def start(self) -> Results | DryRun:
-        request, spec = self.request, self.request.spec(self._registered())
+        request, spec = self.request, self.request.spec()
         folder = StudyFolder.new(request.workdir, spec.name)
         others = reuse.place(request.reuse, folder)
         spec, words, cautions = _with_fresh_seeds(spec, {folder.path.absolute().parent, others})
@@ -96,9 +95,9 @@ class _Study:
         others = reuse.place(request.reuse, folder)
         with contextlib.nullcontext() if request.dry_run else folder.locked():
             stored = folder.plan()
-            if not request.continues(stored, self._registered()):
+            if not request.continues(stored):
                 raise InputError(
-                    f"--resume continues {stored.name} as it began. Leave out the blocks and their "
+                    f"--resume continues {stored.name} as it began. Leave out the parts and their "
                     f"settings, or start a new {request.name}."
                 )
             plan, grown = resuming.amended(stored, folder, request)
@@ -130,14 +129,10 @@ class _Study:
             ledger = reuse.Ledger(folder, machine.builds, others if has_work else None)
             return self._complete(plan, folder, ledger, has_work=has_work)
 
-    def _registered(self) -> list[Part]:
-        if not (isinstance(self.request, OnALadder) and self.request.plugins):
-            return []
-        return self.planner.call("registered").result()
-
     def _imported(self) -> sources.Imported:
         found = self.planner.call("imported").result() if self.request.plugins else {}
-        return {str(file): found[str(file)] for file in self.request.plugins}
+        kept = {str(file): found[str(file)] for file in self.request.plugins}
+        return kept | {str(file): [] for file in self.request.settings_files}
 
     def _outline(self, spec: StudySpec) -> Proposal:
         arms = spec.models()
@@ -222,7 +217,7 @@ def words_to_resume(request: Request) -> list[str]:
 
 @contextlib.contextmanager
 def _begun(request: Request) -> Iterator[_Study]:
-    rules = request.given.get(EARLIER_RULES, ())
+    rules = request.everything.get(EARLIER_RULES, ())
     if request.resume:
         arms = StudyFolder.to_resume(request.workdir).plan().arms
         rules = sorted({rule for arm in arms for rule in arm.config.model.earlier_rules})
@@ -242,6 +237,8 @@ def _begun(request: Request) -> Iterator[_Study]:
             from ffn_lab.studies.run.executors.remote.executor import RayExecutor  # It imports Ray.
 
             executor = RayExecutor(planner)
+        if isinstance(request, OnALadder) and request.plugins:
+            request = request.knowing(planner.call("registered").result())
         yield _Study(request, planner, stack.enter_context(contextlib.closing(executor)))
 
 
