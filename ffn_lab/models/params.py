@@ -43,6 +43,11 @@ class ParamInfo:
         return self.layout.matrix
 
     @property
+    def piece(self) -> tuple[int, int]:
+        """The same for one of the matrices that are fused in it."""
+        return self.matrix[0], self.matrix[1] // self.parts
+
+    @property
     def experts(self) -> int:
         """The number of matrices in it."""
         return self.layout.count
@@ -78,7 +83,8 @@ class ParamInfo:
         inputs, outputs = self.growth
         if rule != "muon" or self.base_matrix is None:
             return 1 / inputs
-        return math.sqrt(outputs / inputs * max(self.base_matrix) / max(self.matrix))
+        base = self.base_matrix[0], self.base_matrix[1] // self.parts
+        return math.sqrt(outputs / inputs * max(base) / max(self.piece))
 
 
 def part_of(layer: keras.Layer) -> str:

@@ -59,6 +59,8 @@ def of(layer: keras.Layer, shape: Shape) -> Reading:
                 looked_up[id(variable)] = values
         last = {id(layer.trainable_variables[at]) for at in last_weights.of(traced) or ()}
         attention = [id(layer.trainable_variables[at]) for at in _attention(traced, varying)]
+        for key in first.keys() & {key for key in attention if attention.count(key) == 1}:
+            first[key] = first[key]._replace(parts=1)  # It may be cut into heads, or be rotated.
         known[shape] = Reading(first, looked_up, tracing.multiply_adds(traced), last, attention)
     return known[shape]
 
@@ -79,12 +81,15 @@ def _attention(traced: tracing.Trace, varying: set[Any]) -> list[int]:
     factors: list[frozenset[int]] = []
     for operation in (each for each in traced.operations if each.type not in OF_SHAPES):
         inputs = [(latest.get(x.ref(), nothing), x.ref() in varying) for x in operation.inputs]
-        found = nothing.union(*(own for own, _ in inputs))
+        moving, fixed = (
+            nothing.union(*(x for x, v in inputs if v is kind)) for kind in (True, False)
+        )
+        found = moving if any(varies for _, varies in inputs) else fixed
         if tracing.equation(operation) and all(varies for _, varies in inputs):
             factors += [own for own, _ in inputs if not own >= scores]
             found = scores
         elif tracing.equation(operation):
-            found = nothing.union(*(own for own, varies in inputs if not varies)) or found
+            found = fixed or moving
         latest |= {y.ref(): found for y in operation.outputs if operation.inputs}
     is_clear = [len(own) for own in factors[:3]] == [1, 1, 1]
     return [min(own) for own in factors[:3]] if is_clear else []

@@ -48,6 +48,8 @@ def _sizes(block: Specimen, narrow: Specimen) -> tuple[float, float, bool]:
     slots = [[tf.zeros_like(weight)] * 2 for weight in weights]
     train = block.config.train.model_copy(update={"precision": "float32"})
     first = block.run(weights, batch, training=True)[0]
+    if block.layer.name != "feedforward":  # Noise alone would move its few scalars at random.
+        direction = direction + first / (_rms(first) or 1)
     for count in range(1, _STEPS + 1) if weights else ():
         with tf.GradientTape() as tape:
             tape.watch(weights)

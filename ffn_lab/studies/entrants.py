@@ -142,9 +142,7 @@ def _in_file(file: PathLike, entries: list[Entry], choice: Settings | None) -> E
 def _changes(path: Path) -> Settings:
     if _OF_A_STUDY & {key.strip().lower() for key in yaml_text.read_mapping(path)}:
         raise InputError(f"{path} is a whole study. Run it with `ablate` or `scale`.")
-    if not (found := settings.read(path)):
-        raise InputError(f"{path} has no settings. Write one a line, as in `model.qk_norm: false`.")
-    for key in found:
+    for key in (found := settings.read(path)):
         if key in _OF_THE_LADDER:
             raise InputError(
                 f"{path} sets {key}. A challenge gives all models one size and one length of "

@@ -75,10 +75,11 @@ def update(
         case "muon":
             momentum = MUON_MOMENTUM * slots[0] + gradient
             matrices = info.layout.matrices(gradient + MUON_MOMENTUM * momentum)
-            size = rate * MUON_RMS * math.sqrt(max(info.matrix))
-            direction = orthogonalized(
-                matrices, tf.bfloat16 if config.uses_bfloat16 else tf.float32
-            )
+            size = rate * MUON_RMS * math.sqrt(max(info.piece))
+            dtype = tf.bfloat16 if config.uses_bfloat16 else tf.float32
+            # Fused matrices move as they would apart, so the way of writing a part does not matter.
+            pieces = tf.split(matrices, info.parts, -1)
+            direction = tf.concat([orthogonalized(piece, dtype) for piece in pieces], -1)
             return weights - size * info.layout.weights(direction, weights.shape), [momentum]
         case _:
             velocity = SGD_MOMENTUM * slots[0] - rate * gradient
