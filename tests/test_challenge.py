@@ -65,7 +65,7 @@ def check(path, **changes):
     return checks.run(precedence.resolve(chosen), TEXT, in_a_challenge=True).checks
 
 
-@pytest.mark.parametrize(("block", "count"), [("mine", 10), ("moe", 9)])
+@pytest.mark.parametrize(("block", "count"), [("mine", 11), ("moe", 9)])
 def test_a_sound_block_passes_every_check(tmp_path, block, count):
     assert len(check(file(tmp_path, SOUND), **{"model.block": block})) == count
 
@@ -103,7 +103,7 @@ def test_a_wrong_output_shape_and_state_that_is_not_saved_are_caught(tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
-        ("import keras", {}, "registers no block and no activation"),
+        ("import keras", {}, "registers no part"),
         (SOUND + ACTIVATION, {}, "--set model.block=mine or --set model.activation=cube"),
         (SOUND, {"settings": {"model.block": "other"}}, "registers no block other"),
         (SOUND, {"quick": True, "sizes": "9k"}, "Give one"),
@@ -124,7 +124,7 @@ def test_what_cannot_be_challenged_is_refused_before_anything_is_written(
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("challenge", "needs a block"),
+        ("challenge", "needs a part"),
         ("challenge swigly", "Did you mean swiglu?"),
         ("challenge absent.py", "Cannot read"),
         ("leaderboard --seeds=auto", "the same seeds"),

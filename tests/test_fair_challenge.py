@@ -63,7 +63,7 @@ def _next_token(y, tokens, _):
     [
         (
             lambda y, _, training: y if training else ops.roll(y, -1, 1),
-            "causality: .* when the block is scored",
+            "causality: .* when the model is scored",
         ),
         (_next_token, "causality"),
         (lambda y, *_: y - ops.mean(y, 0), "independent examples"),

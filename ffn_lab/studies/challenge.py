@@ -17,7 +17,7 @@ from ffn_lab.store.run import Metric
 from ffn_lab.store.study import Plan
 from ffn_lab.studies import entrants, ladders, sizes
 from ffn_lab.studies.decide import rounds
-from ffn_lab.studies.entrants import SETTINGS, Entry
+from ffn_lab.studies.entrants import SETTINGS
 from ffn_lab.studies.request import Request
 from ffn_lab.studies.spec import Against, StudySpec
 from ffn_lab.system.plugins import Part
@@ -130,21 +130,19 @@ class OnALadder(Request):
         others = [f"--plugin={f}" for f in kept.values() if f not in (*blocks, *rivals)]
         return ["python", "run.py", *words, *self.flags(self.everything), *others]
 
-    def _named(self, words: Sequence[PathLike]) -> Entrants:
+    def _named(self, words: Sequence[PathLike], *, are_rivals: bool = False) -> Entrants:
+        """A file of settings can change anything, so it can meet any rival, and be one."""
         found = [entrants.find(word, self.registered, None, self.replacing) for word in words]
         for name, count in Counter(entry.label for entry in found).items():
             if count > 1:
                 raise InputError(f"{name} is named twice. Keep one.")
-        for entry in found:
-            self._check_kind(entry)
+        for entry in (entry for entry in found if entry.replaces != self.replacing):
+            if not (are_rivals and SETTINGS in (entry.kind, self.replacing)):
+                raise InputError(
+                    f"This {self.name} is for a {entrants.WORDS[self.replacing]}, and {entry.name} "
+                    f"is a {entrants.WORDS[entry.replaces]}. Give that a challenge of its own."
+                )
         return {entry.label: entry.settings for entry in found}
-
-    def _check_kind(self, entry: Entry) -> None:
-        if entry.replaces != self.replacing:
-            raise InputError(
-                f"This {self.name} is for a {entrants.WORDS[self.replacing]}, and {entry.name} is "
-                f"a {entrants.WORDS[entry.replaces]}. Give that a challenge of its own."
-            )
 
     def _on_its_ladder(self, spec: StudySpec) -> StudySpec:
         """The flags go over the `spec`, which has what is to be asked of its entrants."""
@@ -223,7 +221,7 @@ class Challenge(OnALadder):
 
     def _rivals(self) -> Entrants:
         if self.rivals is not None:
-            return self._named(entrants.listed(self.rivals))
+            return self._named(entrants.listed(self.rivals), are_rivals=True)
         is_text = self.replacing == "token_mixing" and ladders.backbone(self.given).model.window
         return self._named(["attention"] if is_text else entrants.RIVALS[self.replacing])
 
@@ -231,16 +229,6 @@ class Challenge(OnALadder):
         """Of any kind, since a challenge can be resumed without naming its challenger."""
         words = entrants.listed(self.rivals)
         return [entrants.find(w, self.registered, None, self.replacing).label for w in words]
-
-    def _check_kind(self, entry: Entry) -> None:
-        """A file of settings can change anything, so it can meet any rival, and be one."""
-        is_a_rival = entry.name not in map(self._name_of, self.blocks)
-        if not (is_a_rival and SETTINGS in (entry.kind, self.replacing)):
-            super()._check_kind(entry)
-
-    def _name_of(self, word: PathLike) -> str:
-        choice = None if self.blocks[1:] else self.everything
-        return entrants.find(word, self.registered, choice, self.replacing).name
 
     def _challengers(self) -> Entrants:
         own = {key: value for key, value in self.everything.items() if key not in self.given}

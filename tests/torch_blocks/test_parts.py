@@ -234,7 +234,6 @@ def test_the_balance_loss_evens_the_loads(tmp_path):
         anatomy = Anatomy(core)
         *_, tap = anatomy.taps(anatomy.stem(run.data.test.take(np.arange(32))))
         loads.append(float(dict(tap.notes.values)["largest load"]))
-    print(loads)
     assert loads[1] - 1 / 8 < (loads[0] - 1 / 8) / 2
 
 
