@@ -81,6 +81,7 @@ ACTING = [
     (RESIDUAL, {"model.block": "swiglu", "model.block_args": {"hidden": 3}, "model.skip": False}),
     (RESIDUAL, {"model.edits": EXPERTS, "model.expansion": 1, "model.multiple_of": 5}),
     (RESIDUAL, {"model.norm": "rms", "model.norm_position": "post", "model.norm_epsilon": 0.5}),
+    (RESIDUAL, {"model.residual": "halved"}),
     (RESIDUAL, {"model.dropout": 0.5, "model.stochastic_depth": 0.5, "model.layer_scale": 0.1}),
     (RESIDUAL, {"model.init": "he", "model.zero_branch": True, "model.parametrization": "mup"}),
     (RESIDUAL | {"model.parametrization": "mup"}, {"model.base_width": 8}),
@@ -126,6 +127,14 @@ DECIDE_A_REFUSAL = {"data.outer_classes", "data.header", "data.text_field"}
 OTHER = {key: value for _, changes in ACTING for key, value in changes.items()}
 
 
+class Halved(keras.layers.Layer):
+    def read(self, stream):
+        return stream
+
+    def write(self, stream, output):
+        return (stream + output) / 2
+
+
 class IntoHeads(keras.layers.Layer):
     """The shape of its kernel misleads about its fan-in."""
 
@@ -145,6 +154,7 @@ def place(tmp_path_factory):
     """The working folder, with the data. Steps are traced and not compiled, which is quicker."""
     folder, random = tmp_path_factory.mktemp("identity"), np.random.default_rng(0)
     layers.register_block("into_heads")(IntoHeads)
+    layers.register_residual("halved")(Halved)
     shutil.copytree(idx_folder(folder / "idx", count=60), folder / "moved")
     image_folder(folder / "images")
     for seed, name in enumerate(("old", "new")):

@@ -1,5 +1,7 @@
 """Norms, token mixers and residual rules in Keras get what a block gets."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -7,11 +9,15 @@ from keras import ops
 
 from ffn_lab import layers
 from ffn_lab.backend import attention, keras_private, notes
-from ffn_lab.config import precedence
+from ffn_lab.config import ModelConfig, precedence
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder, cost, params, passes
 from ffn_lab.plugins import checks
 from ffn_lab.store.spec import DataSpec
+from ffn_lab.studies import ladders
+from ffn_lab.studies.challenge import Challenge
+from ffn_lab.studies.plan import fairness
+from ffn_lab.system.plugins import Part
 from tests.models.plugged import TEXT
 from tests.parts import FAULTS, IDS, challenged, check_every_use, losses, modern, moved, refused
 
@@ -356,3 +362,49 @@ def test_experts_that_are_not_looked_up_need_an_active_size():
 
     assert "active_parameters(self)" in refused("active parameters", block="stacked", depth=1)
     assert cost.measure(modern(block="stacked").model, TEXT).counts_all_experts
+
+
+@layers.register_token_mixer("wide")
+class Wide(Attention):
+    def __init__(self, heads, causal, scale, index, **kwargs):
+        super().__init__(heads, causal, scale, index, **kwargs)
+        self.gate = layers.FeedForward(expansion=1)
+
+    def call(self, x):
+        return super().call(x) * self.gate(x)
+
+
+def sized(block, part=None, spec=TEXT, **options):
+    """A quick challenge's models, their costs, and its cautions."""
+    registered = [Part(part, block, "")] if part else []
+    asked = Challenge(block=block, quick=True, **options).knowing(registered).spec()
+    measure = functools.cache(
+        lambda text: cost.measure(ModelConfig.model_validate_json(text), spec)
+    )
+
+    def scales(_):
+        return lambda model: measure(model.model_dump_json())
+
+    arms, _ = ladders.of(asked).sized(asked.models(), scales, None)
+    models = {arm.entrant: arm.config.model for arm in arms}
+    costs = {name: scales(None)(model) for name, model in models.items()}
+    return models, costs, " ".join(fairness.cautions(asked, arms, scales, {}))
+
+
+@pytest.mark.parametrize(("spec", "model"), [(TEXT, "modern"), (IMAGES, "mixer")])
+def test_a_parts_extra_parameters_come_out_of_the_hidden_width(spec, model):
+    models, costs, cautions = sized("wide", "token_mixing", spec, model=model)
+    ours, theirs = costs["wide"], costs["attention"]
+    assert len({model.width for model in models.values()}) == 1
+    assert all(each.params == pytest.approx(ours.params, rel=0.02) for each in costs.values())
+    extra = models["wide"].depth * 2 * models["wide"].width ** 2
+    assert theirs.own("params") - ours.own("params") == pytest.approx(extra, rel=0.15)
+    assert "feedforward layers are" in cautions
+    assert ("without QK-norm and the value residual" in cautions) == (model == "modern")
+
+
+def test_a_file_that_changes_the_expansion_keeps_it(tmp_path):
+    (path := tmp_path / "narrow.yaml").write_text("model.expansion: 2")
+    models, costs, cautions = sized(path)
+    assert models["narrow"].expansion == 2 and "widths differ" in cautions
+    assert costs["narrow"].params == pytest.approx(costs["unchanged"].params, rel=0.03)

@@ -348,3 +348,9 @@ def test_a_later_or_damaged_record_is_refused_by_name(stored, change, cause):
     (folder / "summary.json").write_text(json.dumps(summary_of(folder) | change))
     with pytest.raises(InputError, match=cause):
         api.report(folder)
+
+
+def test_a_stored_token_mixer_keeps_its_own_scale(stored):
+    folder, plugins = stored("scaled_format_9"), [STORED / "scaled_format_9.py"]
+    found = api.evaluate(folder, plugins=plugins)
+    assert found["loss"] == pytest.approx(summary_of(folder)["test"]["loss"], abs=1e-5)
