@@ -5,6 +5,7 @@ import functools
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import ops
 
 from ffn_lab import layers
@@ -12,12 +13,13 @@ from ffn_lab.backend import attention, keras_private, notes
 from ffn_lab.config import ModelConfig, precedence
 from ffn_lab.errors import InputError
 from ffn_lab.models import builder, cost, params, passes
-from ffn_lab.plugins import checks
+from ffn_lab.plugins import checks, mup_check, specimen
 from ffn_lab.store.spec import DataSpec
 from ffn_lab.studies import ladders
 from ffn_lab.studies.challenge import Challenge
 from ffn_lab.studies.plan import fairness
 from ffn_lab.system.plugins import Part
+from ffn_lab.training import optimizers
 from tests.models.plugged import TEXT
 from tests.parts import FAULTS, IDS, challenged, check_every_use, losses, modern, moved, refused
 
@@ -408,3 +410,113 @@ def test_a_file_that_changes_the_expansion_keeps_it(tmp_path):
     models, costs, cautions = sized(path)
     assert models["narrow"].expansion == 2 and "widths differ" in cautions
     assert costs["narrow"].params == pytest.approx(costs["unchanged"].params, rel=0.03)
+
+
+def test_a_rule_that_starts_shut_still_learns():
+    @layers.register_residual("rezero")
+    class ReZero(Sum):
+        def build(self, shape):
+            self.alpha = self.add_weight((), "zeros")
+
+        def write(self, stream, output):
+            return stream + self.alpha * output
+
+    def last_matrices(rule):
+        block = builder.build_core(modern(residual=rule).model, TEXT, seed=0).get_layer("block_2")
+        return [bool(np.any(half.branch.down.kernel)) for half in builder.pieces(block)]
+
+    assert last_matrices("rezero") == [True, True]
+    assert last_matrices("two_streams") == [False, False]
+
+
+def test_a_rule_that_stops_the_branches_gradient_is_refused():
+    @layers.register_residual("stopping")
+    class Stopping(Sum):
+        def write(self, stream, output):
+            return stream + ops.stop_gradient(output)
+
+    refused("every weight reached", residual="stopping", depth=1)
+
+
+def test_a_weight_may_idle_in_the_first_layer():
+    @layers.register_norm("since_first")
+    class SinceFirst(Norm):
+        def call(self, x, shared):
+            return x + self.gain * (x - shared.setdefault("first", x))
+
+    assert "every weight reached" in challenged(norm="since_first", depth=1).checks
+
+
+def test_a_stack_of_experts_without_any_declaration_is_refused():
+    @layers.register_block("silent")
+    class Silent(Masked):
+        def build(self, shape):
+            self.router = keras.layers.Dense(4)
+            self.stack = self.add_weight((4, shape[-1], shape[-1]))
+
+        def call(self, x):
+            top, chosen = ops.top_k(ops.softmax(self.router(x)), 1)
+            gates = ops.one_hot(chosen[..., 0], 4, dtype=x.dtype) * top
+            return ops.sum(ops.einsum("btw,ewv->btev", x, self.stack) * gates[..., None], 2)
+
+    assert "without 3 of its matrices" in refused("active parameters", block="silent", depth=1)
+
+
+CUTS = {
+    "side by side": lambda y, heads: [heads(x) for x in ops.split(y, 3, -1)],
+    "by head": lambda y, heads: ops.split(heads(y), 3, -1),
+    "in turns": lambda y, heads: [heads(y[..., at::3]) for at in range(3)],
+    "turned": lambda y, heads: [
+        ops.swapaxes(x, 1, 2) for x in ops.split(ops.swapaxes(heads(y), 1, 2), 3, -1)
+    ],
+}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_fused_matrices_start_and_move_as_they_would_apart(cut):
+    @layers.register_token_mixer("fused")
+    class Fused(Attention):
+        def build(self, shape):
+            self.qkv, self.o = keras.layers.Dense(3 * shape[-1]), keras.layers.Dense(shape[-1])
+
+        def call(self, x):
+            y = ops.dot_product_attention(*CUTS[cut](self.qkv(x), self.split), is_causal=True)
+            return self.o(ops.reshape(y, ops.shape(x)))
+
+    def after_a_step(**changes):
+        chosen = modern(depth=1, zero_branch=False, zero_head=False, positions=False, **changes)
+        core = builder.build_core(chosen.model, TEXT, seed=0)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(core(IDS)))
+        found = tape.gradient(loss, core.trainable_variables)
+        for weight, info, gradient in zip(
+            core.trainable_variables, params.of(core), found, strict=True
+        ):
+            if info.role is params.Role.HIDDEN:
+                step = {"count": 1.0, "rate": 0.1, "decay": 0.0}
+                weight.assign(
+                    optimizers.update(chosen.train, info, 1 * weight, gradient, [0], **step)[0]
+                )
+        return core(IDS)
+
+    assert np.allclose(after_a_step(token_mixing="fused"), after_a_step(), atol=2e-3)
+
+
+@pytest.mark.slow
+def test_attention_over_many_patches_keeps_its_size_and_one_that_grows_does_not():
+    @layers.register_token_mixer("growing")
+    class Growing(Attention):
+        def call(self, x):
+            return super().call(x) * x.shape[-1] ** 0.5
+
+    def fault(mixer):
+        given = {"name": "mixer", "depth": 1, "parametrization": "mup", "token_mixing": mixer}
+        chosen = precedence.resolve({f"model.{k}": v for k, v in given.items()}, in_study=True)
+        spec = IMAGES.model_copy(update={"input_shape": (28, 28, 1)})
+        model = chosen.model.model_copy(update={"zero_branch": False}).at_width(64)
+        core = builder.build_core(model, spec, seed=0)
+        return mup_check.fault(
+            specimen.of(core, chosen.model_copy(update={"model": model}), spec)[0]
+        )
+
+    assert fault("attention_again") is None and "grows" in fault("growing")

@@ -19,5 +19,5 @@ def on_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
     A matmul of two matrices, and its gradient, is much faster than a broadcast batched one.
     """
-    y = function(ops.reshape(x, (-1, x.shape[-1])))
-    return ops.reshape(y, (*ops.shape(x)[:-1], y.shape[-1]))
+    y = function(ops.reshape(x, (-1, ops.shape(x)[-1])))
+    return ops.reshape(y, (*ops.shape(x)[:-1], ops.shape(y)[-1]))

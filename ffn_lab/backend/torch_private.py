@@ -20,10 +20,10 @@ def without_special_sizes() -> contextlib.AbstractContextManager[None]:
     return _config.patch(backed_size_oblivious=True)
 
 
-def holds_for_any(axes: list[list[Any]]) -> bool:
+def holds_for_any(axes: list[list[Any]], limits: list[int | None]) -> bool:
     """Whether a graph serves all sizes of these axes, since export follows a branch on a size.
 
-    An axis is given as its size in each of the inputs.
+    An axis is given as its size in each of the inputs, and may have a largest size.
     """
     sizes = [size for axis in axes for size in axis]
     if not all(isinstance(size, torch.SymInt) and size.node.expr.is_Symbol for size in sizes):
@@ -33,9 +33,10 @@ def holds_for_any(axes: list[list[Any]]) -> bool:
     guards = [known.replace(guard.expr) for guard in known.guards]
     # PyTorch's own code asks whether a size is at least 2 only to plan its memory.
     guards = [guard for guard in guards if not str(guard).endswith(" >= 2")]
+    tried = [{min(size, limit or size) for size in _SIZES} for limit in limits]
     return len(set(places.values())) == len(axes) and all(
         guard.subs({symbol: values[at] for symbol, at in places.items()})
-        for values in itertools.product(_SIZES, repeat=len(axes))
+        for values in itertools.product(*tried)
         for guard in guards
     )
 

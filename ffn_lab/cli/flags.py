@@ -79,7 +79,7 @@ def help_text(declared: Declared, *, with_commands: bool) -> str:
     lines = [f"Usage: python run.py {usage}    (installed: ffn-lab {usage})", ""]
     if with_commands:
         lines.append("Commands, each with its own --help. The default is train.")
-        lines += [f"  {name:<11}{COMMANDS[name].summary}" for name in sorted(COMMANDS)] + [""]
+        lines += [f"  {name:<13}{COMMANDS[name].summary}" for name in sorted(COMMANDS)] + [""]
     lines += [declared.summary, ""]
     lines += [f"  python run.py {line.strip()}" for line in command.examples.strip().splitlines()]
     entries = {

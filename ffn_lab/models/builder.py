@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ from ffn_lab.layers.feedforward import FeedForward, GatedFeedForward, HiddenLaye
 from ffn_lab.layers.mixer import MixerBlock
 from ffn_lab.layers.residual import Residual
 from ffn_lab.layers.tokens import TiedHead, TokenEmbedding
-from ffn_lab.models import alone, biases, initial, routers
+from ffn_lab.models import alone, biases, initial, params, routers, zero_start
 from ffn_lab.store.spec import DataSpec, dimensions
 from ffn_lab.system import plugins
 from ffn_lab.system.names import GATED, REGISTERED, WORDS, plugged_in
@@ -74,6 +75,27 @@ def build_core(
     model: ModelConfig, spec: DataSpec, *, seed: int | None = None, precision: str = "float32"
 ) -> keras.Model:
     """The numeric part of a model: standardised inputs or token ids in, float32 logits out."""
+    core = _core(model, spec, seed, precision)
+    has_values = seed is not None and precision not in _MIXED
+    with _blaming_the_block(model, precision):
+        is_shut = has_values and model.zeroes_last_weights and _starts_shut(core)
+    # Then it adds nothing already, as under ReZero, and two zeros in a row would never learn.
+    unzeroed = model.model_copy(update={"zero_branch": False})
+    return _core(unzeroed, spec, seed, precision) if is_shut else core
+
+
+def _starts_shut(core: keras.Model) -> bool:
+    wrappers = (
+        (piece, params.input_shape(core, layer))
+        for layer in core.layers
+        for piece in pieces(layer)
+        if isinstance(piece, Residual)
+        and (piece.rule or any(map(registry.is_plugin, piece.norms[1:])))
+    )
+    return any(itertools.starmap(zero_start.is_shut, wrappers))
+
+
+def _core(model: ModelConfig, spec: DataSpec, seed: int | None, precision: str) -> keras.Model:
     check_names(model)
     if seed is not None and model.plugin_parts:
         # A user's block may draw from anything. This makes TensorFlow load its compiled functions

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from ffn_lab.backend import sharing
 from ffn_lab.config import ModelConfig
-from ffn_lab.layers import MixerBlock, Residual, registry
+from ffn_lab.layers import MixerBlock, Residual
 from ffn_lab.layers.attention import Cache
 from ffn_lab.models import builder
 
@@ -16,6 +16,7 @@ class Decoder:
 
     So the cache serves only until the context is full: when the window slides, every key above
     the first block changes. A plug-in may read earlier tokens in its own way, and gets no cache.
+    Its window is filled up, since it may have a graph for each length.
     """
 
     def __init__(self, core: keras.Model, model: ModelConfig) -> None:
@@ -32,11 +33,15 @@ class Decoder:
         )
         signature = [tf.TensorSpec((1, None), tf.int32), tf.TensorSpec((), tf.int32), caches]
         self._step = tf.function(self._extend, input_signature=signature, autograph=False)
+        self._whole = tf.function(lambda ids, at: core(ids)[0, at], autograph=False)
 
     def logits(self, ids: list[int]) -> np.ndarray:
         """For the token after these."""
         window, known = ids[-self._context :], len(self._seen)
-        if not (self._is_cached and known < len(window) and window[:known] == self._seen):
+        if not self._is_cached:
+            filled = np.pad(np.array(window, np.int32), (0, self._context - len(window)))[None]
+            return self._whole(filled, tf.constant(len(window) - 1)).numpy()
+        if not (known < len(window) and window[:known] == self._seen):
             known, self._caches = 0, self._empty
         logits, self._caches = self._step(np.array([window[known:]], np.int32), known, self._caches)
         self._seen = window
@@ -55,7 +60,7 @@ class Decoder:
             for layer in layers:
                 if not self._has_cache(layer):
                     x = x[:, -1:] if layer.name == "head" else x
-                    x = layer(x, **registry.tokens_for(layer, ids))
+                    x = layer(x)
                     continue
                 tokens = builder.pieces(layer)[0]
                 y, cache = tokens.branch.extend(tokens.branch_input(x), caches[len(extended)])

@@ -21,7 +21,7 @@ from ffn_lab.config import ModelConfig
 from ffn_lab.layers import MixerBlock, Residual, parts, registry
 from ffn_lab.layers.attention import GroupedAttention, SelfAttention
 from ffn_lab.layers.experts import ExpertMaps
-from ffn_lab.models import params, uses, zero_start
+from ffn_lab.models import params, pieces, uses, zero_start
 from ffn_lab.models.params import ParamInfo, Role
 
 _Kernel = tuple[str, keras.Layer]  # A path, and a layer that has a kernel and its initializer.
@@ -258,7 +258,7 @@ def _matrices(initializer: Any, info: ParamInfo, paths: list[str], first_seed: i
         seeds = seeds + [_seed_of(seed, str(at)) for at in range(len(seeds), count * info.parts)]
         shape = inputs, outputs // info.parts
         drawn = [type(initializer).from_config(config | {"seed": s})(shape) for s in seeds]
-        values = np.reshape(drawn, (count, info.parts, *shape)).swapaxes(1, 2)
+        values = pieces.joined([*np.reshape(drawn, (count, -1, *shape)).swapaxes(0, 1)], info.cut)
     return info.layout.weights(values, info.shape)
 
 
@@ -278,7 +278,9 @@ def _as_attention(
     for key, name in zip(reading.attention + (last if len(last) == 1 else []), names, strict=False):
         found.setdefault(key, []).append(f"{home}/{name}")
     return {
-        k: paths for k, paths in found.items() if k in matrices and matrices[k].parts == len(paths)
+        k: paths
+        for k, paths in found.items()
+        if k in matrices and matrices[k].cut.parts == len(paths)
     }
 
 
@@ -293,13 +295,13 @@ def _as_built_in(path: str, block: keras.Layer, shape: Shape) -> dict[int, list[
     if len(used) == 3:
         used[:2] = sorted(used[:2], key=lambda each: each[1].is_factor)
     matrices = dict(used)
-    pieces = sum(use.parts for use in matrices.values())
+    count = sum(use.cut.parts for use in matrices.values())
     paths = [f"{path}/{name}" for name in ("gate", "up", "down")]
     own = {name for name, _, weight in _weights(path, block) if id(weight) in matrices}
-    if pieces not in (2, 3) or (own <= {*paths} and pieces == len(own)):
+    if count not in (2, 3) or (own <= {*paths} and count == len(own)):
         return {}
-    left = iter(paths[-pieces:])
-    return {key: [*itertools.islice(left, use.parts)] for key, use in matrices.items()}
+    left = iter(paths[-count:])
+    return {key: [*itertools.islice(left, use.cut.parts)] for key, use in matrices.items()}
 
 
 def _is_default(initializer: Any) -> bool:

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import keras
 
@@ -11,7 +11,7 @@ from ffn_lab.backend.tensors import Shape
 from ffn_lab.errors import InputError
 from ffn_lab.layers import MixerBlock, Residual, parts
 from ffn_lab.layers.feedforward import HiddenLayer
-from ffn_lab.models import declared, uses
+from ffn_lab.models import declared, pieces, uses
 from ffn_lab.models.layouts import Layout
 
 
@@ -32,7 +32,9 @@ class ParamInfo:
     layout: Layout
     is_known: bool = True  # False where a plug-in's weight has a role that was guessed.
     is_multiplied: bool = False  # True for a table that a matmul reads, as a memory's keys are.
-    parts: int = 1  # The matrices that are fused in it, side by side.
+    parts: int = 1  # The matrices that are fused in it.
+    # How many outputs each of those has in a row. Stored hashes of roles are made without it.
+    run: int = field(default=0, repr=False)
     own_rate: float = 1.0  # From its layer's `rate_factors`.
     is_input: bool = False  # Whether it embeds the model's input, as the stem's tables do.
     base_matrix: tuple[int, int] | None = None  # Under µP, its `matrix` at the base width.
@@ -41,6 +43,10 @@ class ParamInfo:
     def matrix(self) -> tuple[int, int]:
         """Fan-in and fan-out, of one matrix if it is a stack of several."""
         return self.layout.matrix
+
+    @property
+    def cut(self) -> pieces.Cut:
+        return pieces.Cut(self.parts, self.run)
 
     @property
     def piece(self) -> tuple[int, int]:
@@ -169,7 +175,7 @@ def of_layer(
             layout,
             is_known=bool(use) or id(weight) in told or is_plain_vector,
             is_multiplied=is_multiplied,
-            parts=use.parts if use and layout.matrix[1] % use.parts == 0 else 1,
+            **pieces.fitted(use.cut if use else pieces.WHOLE, layout.matrix[1])._asdict(),
             own_rate=rates.get(id(weight), 1.0),
             is_input=matrices is Role.STEM and kind != "vector",
         )

@@ -8,22 +8,21 @@ import keras
 import tensorflow as tf
 
 from ffn_lab.backend.tensors import Shape
-from ffn_lab.models import last_weights, tracing, views
+from ffn_lab.models import last_weights, pieces, tracing, views
 from ffn_lab.models.layouts import IN, OUT, STACK, Layout
+from ffn_lab.models.pieces import WHOLE, Cut
 from ffn_lab.models.tracing import OF_SHAPES
 from ffn_lab.models.views import View
 
 _LOOK_UPS = ("GatherV2", "GatherNd")
-_SHIFTS = ("AddV2", "Add", "Sub", "BiasAdd")
-_PASSING = (*_SHIFTS, "Reshape", "Squeeze", "Identity", "Cast")
-_CUTS = ("Split", "SplitV", "StridedSlice", "Slice", "Unpack")
+_CHOICES = ("TopKV2", "ArgMax")
 _INNER = "?"  # An axis that is summed in a product of weights, as the rank of A·B is.
 
 
 class Use(NamedTuple):
     kind: str  # matrix, embedding or vector
     layout: Layout | None = None  # A matrix's.
-    parts: int = 1  # Into how many equal pieces a matrix's output is cut, as a fused one's is.
+    cut: Cut = WHOLE  # Into which a matrix's output is divided, as a fused one's is.
     is_shift: bool = False  # Whether a vector is added to the units, as a bias is.
     is_factor: bool = False  # Whether a matrix's output only multiplies something else.
     number: int = 0  # Of the operation, for a matrix that meets the input whole.
@@ -37,6 +36,7 @@ class Reading(NamedTuple):
     multiply_adds: int | None
     last: set[int]  # At zero, these should make the output zero. It is empty if none would.
     attention: list[int]  # The matrices of the queries, the keys and the values, if it has those.
+    chooses: bool  # Whether it picks the highest of some scores, as a router does.
 
 
 _KNOWN: weakref.WeakKeyDictionary[keras.Layer, dict[Shape, Reading]] = weakref.WeakKeyDictionary()
@@ -60,8 +60,10 @@ def of(layer: keras.Layer, shape: Shape) -> Reading:
         last = {id(layer.trainable_variables[at]) for at in last_weights.of(traced) or ()}
         attention = [id(layer.trainable_variables[at]) for at in _attention(traced, varying)]
         for key in first.keys() & {key for key in attention if attention.count(key) == 1}:
-            first[key] = first[key]._replace(parts=1)  # It may be cut into heads, or be rotated.
-        known[shape] = Reading(first, looked_up, tracing.multiply_adds(traced), last, attention)
+            first[key] = first[key]._replace(cut=WHOLE)  # It may be cut into heads, or be rotated.
+        chooses = any(operation.type in _CHOICES for operation in traced.operations)
+        products = tracing.multiply_adds(traced)
+        known[shape] = Reading(first, looked_up, products, last, attention, chooses)
     return known[shape]
 
 
@@ -170,7 +172,7 @@ def _use(operation: tf.Operation, place: int, view: View) -> Use | None:
         return _convolution(found, view, operation.outputs[0])
     if operation.type == "Mul" and view.rank > 1 and (use := _summed(operation, place, view)):
         return use
-    if operation.type in _SHIFTS:
+    if operation.type in pieces.SHIFTS:
         return Use("vector", is_shift=view.rank > 0)
     return Use("vector") if view.rank <= 1 else None
 
@@ -209,25 +211,5 @@ def _summed(operation: tf.Operation, place: int, view: View) -> Use | None:
 
 def _matrix(layout: Layout, output: tf.Tensor) -> Use:
     axes = layout.axes.replace(_INNER, OUT if IN in layout.axes else IN)
-    output, readers = _first_readers(output)
-    is_factor = [each.type for each in readers] == ["Mul"]
-    return Use("matrix", Layout(layout.sizes, axes), _parts(output, readers), is_factor=is_factor)
-
-
-def _first_readers(output: tf.Tensor) -> tuple[tf.Tensor, list[tf.Operation]]:
-    """A product after its bias and its changes of shape, and the operations that read it then."""
-    readers = [each for each in output.consumers() if each.type not in OF_SHAPES]
-    if len(readers) == 1 and readers[0].type in _PASSING:
-        return _first_readers(readers[0].outputs[0])
-    return output, readers
-
-
-def _parts(output: tf.Tensor, readers: list[tf.Operation]) -> int:
-    """The number of equal pieces, if cutting it up is all that happens to a product."""
-    if [each.type for each in readers] == ["Transpose"]:  # As queries, keys and values often are.
-        return 3 if _parts(*_first_readers(readers[0].outputs[0])) == 3 else 1
-    pieces = [piece.shape.num_elements() for each in readers for piece in each.outputs]
-    if not readers or any(each.type not in _CUTS for each in readers) or None in pieces:
-        return 1
-    is_even = len(set(pieces)) == 1 and sum(pieces) == output.shape.num_elements()
-    return len(pieces) if is_even else 1
+    is_factor = [each.type for each in pieces.readers(pieces.way_from(output)[-1])] == ["Mul"]
+    return Use("matrix", Layout(layout.sizes, axes), pieces.of(output), is_factor=is_factor)

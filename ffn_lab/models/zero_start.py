@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from ffn_lab.backend.tensors import Shape
-from ffn_lab.layers import registry
+from ffn_lab.layers import Residual, registry
 from ffn_lab.models import alone, passes, uses
 
 _EXAMPLES, _LONGEST = 2, 64
@@ -47,6 +47,19 @@ def apply(branch: keras.Layer, shape: Shape, vocabulary: int) -> bool:
     for at in zeroed:
         variables[at].assign(keras.ops.zeros_like(variables[at]))
     return True
+
+
+def is_shut(piece: Residual, shape: Shape) -> bool:
+    """Whether its rule or its second norm starts by passing nothing of the branch on."""
+    random, shape = np.random.default_rng(0), (_EXAMPLES, *shape[1:])
+    sizes = (*shape[:-1], *([piece.streams] if piece.streams else []), shape[-1])
+    with tf.device("CPU"), keras.StatelessScope(), alone.running(piece, shape):
+        x = tf.constant(random.normal(size=sizes), tf.float32)
+        y = piece.branch_input(x) + tf.constant(random.normal(size=shape), tf.float32)
+        with tf.GradientTape() as tape:
+            tape.watch(y)
+            total = tf.reduce_sum(tf.sin(piece.join(x, piece.finish(y))))
+    return not np.any(tape.gradient(total, y, None, "zero"))
 
 
 def _pass(branch: keras.Layer, zeroed: set[int], shape: Shape, vocabulary: int) -> _Pass:

@@ -42,7 +42,7 @@ class Check(NamedTuple):
     run: Callable[[Specimen], None]
     guards_a_score: bool = False  # Then every command runs it, and not only a challenge.
     applies: Callable[[Specimen], object] = lambda _: True
-    on_a_stack: bool = False  # Whether it also runs on all blocks together, if they share tensors.
+    on_a_stack: bool = False  # Whether it also runs on all blocks together.
 
     def among(self, specimens: Iterable[Specimen]) -> list[Specimen]:
         return [s for s in specimens if (self.on_a_stack or not s.is_a_stack) and self.applies(s)]
@@ -230,9 +230,18 @@ def _has_finite_gradients(part: Specimen) -> None:
 
 
 def _reaches_every_weight(part: Specimen) -> None:
+    """In a stack, one that learns in some layers may idle in others, such as the first."""
     _, *gradients = part.gradients(part.weights(_NOISE), part.batch(_EXAMPLES))
-    for weight, gradient in zip(part.layer.trainable_variables, gradients, strict=True):
-        if not np.any(gradient):
+    owners = filter(registry.is_plugin, parts.descendants(part.layer)) if part.is_a_stack else ()
+    kinds = {
+        id(weight): (type(owner), at, len(owner.trainable_variables))
+        for owner in owners
+        for at, weight in enumerate(owner.trainable_variables)
+    }
+    found = [*zip(part.layer.trainable_variables, map(np.any, gradients), strict=True)]
+    learning = {kinds.get(id(weight), id(weight)) for weight, learns in found if learns}
+    for weight in part.layer.trainable_variables:
+        if kinds.get(id(weight), id(weight)) not in learning:
             raise _blame_on(part, weight, "{} gets no gradient, so it cannot learn")
 
 
@@ -248,6 +257,8 @@ def _has_known_roles(part: Specimen) -> None:
 def _blame_on(part: Specimen, weight: keras.Variable, cause: str) -> _FailedError:
     """A module's weights are made by the lab, so no line of the user's can point at one."""
     name = f"a weight of shape {tuple(weight.shape)}"
+    if part.is_a_stack and not getattr(weight.value, "made_at", None):
+        name = f"the weight {weight.path}"
     for owner in (layer for layer in part.from_pytorch if id(weight) in map(id, layer.weights)):
         name = f"the weight {weight.path.rpartition(f'{owner.name}/')[2]}"
     return _FailedError(cause.format(name), getattr(weight.value, "made_at", None))
@@ -278,9 +289,11 @@ def _survives_saving(part: Specimen) -> None:
 
 def _keeps_its_size(part: Specimen) -> None:
     if fault := mup_check.fault(part):
+        hint = "If it attends, name `scale` in its constructor, and multiply the scores by that. "
+        hint = hint if part.layer.name == "mixing" else ""
         raise _FailedError(
-            f"{fault}. See `describe --weights`, and look for a sum or a scale that follows the "
-            "width. To do without µP, add --set model.parametrization=standard"
+            f"{fault}. {hint}See `describe --weights`, and look for a sum or a scale that follows "
+            "the width. To do without µP, add --set model.parametrization=standard"
         )
 
 

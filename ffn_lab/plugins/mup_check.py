@@ -44,6 +44,8 @@ def _sizes(block: Specimen, narrow: Specimen) -> tuple[float, float, bool]:
     by_id = dict(zip(map(id, block.core.trainable_variables), infos, strict=True))
     own = [by_id[id(variable)] for variable in block.layer.trainable_variables]
     batch = block.batch(max(1, _ROWS // math.prod(block.shape[:-1])))
+    if block.layer.name == "mixing":  # Tokens with nothing in common would average out to zero.
+        batch = batch._replace(x=(batch.x + block.batch(len(batch.x), seed=2).x[:, :1]) / 2**0.5)
     direction, weights = block.batch(len(batch.x), seed=1).x, block.weights()
     slots = [[tf.zeros_like(weight)] * 2 for weight in weights]
     train = block.config.train.model_copy(update={"precision": "float32"})

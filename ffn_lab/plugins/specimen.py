@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 
 class _Stack(keras.layers.Layer):
-    """A model's blocks together. Only they show what happens to the tensors that parts share."""
+    """A model's blocks together. Only they show what a rule or a shared tensor does."""
 
     def __init__(self, layers: list[keras.Layer]) -> None:
         super().__init__(name="stack")
@@ -145,7 +145,7 @@ def of(core: keras.Model, config: Config, spec: DataSpec) -> list[Specimen]:
             activates = any(hasattr(p, "activate") for p in (part, *parts.descendants(part)))
             if parts.holds_plugin(part) or (activates and (not kinds or "activation" in kinds)):
                 found.append((part, shape))
-    if any(parts.shares(part) for part, _ in found):
+    if "residual" in kinds or any(parts.shares(part) for part, _ in found):
         around = ("stem_streams", "head_streams", "head_norm")
         layers = [f for f in core.layers[1:] if params.part_of(f) == "blocks" or f.name in around]
         found.append((_Stack(layers), params.input_shape(core, layers[0])))

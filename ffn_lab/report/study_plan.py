@@ -128,10 +128,11 @@ def _sizes_table(
     header += ["tokens" if is_text else "examples", "passes", "runs", "time"]
     rows, trials, likely = [], plan.foreseen(), plan.foreseen(plan.likely_extra_seeds)
     for label, arms in sizes.items():
-        first, model = arms[0], arms[0].config.model
-        shape = [model.depth, model.width, *([model.heads, model.context] if is_text else [])]
+        first, keys = arms[0], ["depth", "width", *(["heads", "context"] if is_text else [])]
+        shape = [[getattr(arm.config.model, key) for arm in arms] for key in keys]
+        shape.append([arm.config.train.examples_per_step for arm in arms])
         work = sum(a.trial_seconds * max(0, likely[a.name] - reused.get(a.name, 0)) for a in arms)
-        row = [label, *map(str, shape), str(first.config.train.examples_per_step)]
+        row = [label, *(", ".join(map(str, dict.fromkeys(values))) for values in shape)]
         row += [short(first.training_data), f"{first.passes or 0:.2f}"]
         rows.append([*row, str(sum(trials[arm.name] for arm in arms)), duration(work / jobs)])
     return header, rows

@@ -25,7 +25,7 @@ from ffn_lab.system.plugins import Line
 from ffn_lab.torch_blocks import attention, functions, operations, tensors
 
 _ATEN = torch.ops.aten
-_STAND_INS = (4, 16)  # The examples and the tokens, where their numbers are unknown.
+_EXAMPLES, _TOKENS = 4, 16  # Where their numbers are unknown.
 _OF_NO_EFFECT = ("device", "layout", "pin_memory", "memory_format", "dtype")
 _DEVICES = ("cpu", "cuda")  # Code that was written for a GPU names that in its autocast.
 _KEPT = 256
@@ -50,6 +50,7 @@ class Call(NamedTuple):
     training: bool
     with_tokens: bool = False
     shared: Shared | None = None  # The shapes in it, if the method takes it.
+    context: int | None = None  # The most tokens, if the module was told that.
 
 
 class Step(NamedTuple):
@@ -74,8 +75,10 @@ class Graph(NamedTuple):
     lost: TranslationError | None = None
 
 
-def example_shape(shape: Shape) -> Shape:
-    return tuple(size or _STAND_INS[min(axis, 1)] for axis, size in enumerate(shape))
+def example_shape(shape: Shape, context: int | None = None) -> Shape:
+    # A mask that is cut to its own full length would tie the graph to that length.
+    tokens = min(_TOKENS, max(2, context - 1)) if context else _TOKENS
+    return tuple(size or (tokens if axis else _EXAMPLES) for axis, size in enumerate(shape))
 
 
 def export(module: torch.nn.Module, call: Call) -> Graph:
@@ -96,7 +99,7 @@ def _export(module: torch.nn.Module, call: Call) -> Graph:
     kinds += [(call.shapes[0][:-1], "int64")] if call.with_tokens else []
     kinds += [(like.shape, like.dtype) for like in (call.shared or Shared()).each(is_a_shape)]
     shapes = [shape for shape, _ in kinds]
-    inputs = [tensors.zeros(example_shape(shape), dtype) for shape, dtype in kinds]
+    inputs = [tensors.zeros(example_shape(shape, call.context), dtype) for shape, dtype in kinds]
     sizes = torch.export.ShapesCollection()
     for tensor, shape in zip(inputs, shapes, strict=True):
         sizes[tensor] = {at: torch.export.Dim.AUTO for at, n in enumerate(shape) if n is None}
@@ -116,7 +119,7 @@ def _export(module: torch.nn.Module, call: Call) -> Graph:
                 (inputs,),
                 dynamic_shapes=sizes if any(None in shape for shape in shapes) else None,
             )
-            _check_any_size(module, traced, shapes)
+            _check_any_size(module, traced, shapes, call.context)
             program = _lowered(traced)
         except symbolic_shapes.GuardOnDataDependentSymNode as error:
             cause = f"its control flow or a shape depends on the data. {_ON_DATA}"
@@ -127,6 +130,8 @@ def _export(module: torch.nn.Module, call: Call) -> Graph:
             cause = f"torch.export fails with {type(error).__name__}: {first_line(error)}"
             if "HigherOrderOp" in cause:
                 cause = f"torch.cond and its like are control flow on the data. {_ON_DATA}"
+            if isinstance(error, AttributeError) and call.method == "write":
+                cause += ". Pass a tensor from read to write through the argument `shared`"
             if "fake tensor" in cause:
                 cause = (
                     "a cache outside the module keeps a tensor, or a backward calls autograd "
@@ -262,19 +267,22 @@ def _as_under_autocast(device: str) -> Iterator[None]:
         torch.set_autocast_dtype(device, dtype)
 
 
-def _check_any_size(module: torch.nn.Module, traced: ExportedProgram, shapes: list[Shape]) -> None:
+def _check_any_size(
+    module: torch.nn.Module, traced: ExportedProgram, shapes: list[Shape], context: int | None
+) -> None:
     names = traced.graph_signature.user_inputs
     found = [node.meta["val"].shape for node in traced.graph.nodes if node.name in names]
     by_axis: dict[int, list[Any]] = {}  # Of the examples, and of the tokens.
     for shape, sizes in zip(shapes, found, strict=True):
         for axis in (axis for axis, size in enumerate(shape) if size is None):
             by_axis.setdefault(min(axis, 1), []).append(sizes[axis])
-    unknown = [*by_axis.values()]
-    if unknown and not torch_private.holds_for_any(unknown):
+    limits = [context if axis else None for axis in by_axis]
+    if by_axis and not torch_private.holds_for_any([*by_axis.values()], limits):
         raise refusal(
             module,
             "its steps depend on the number of examples or tokens, so no one graph serves inputs "
-            "of any size. Call the model on inputs of a known shape",
+            "of any size, as a SavedModel needs. Use --format=torch, or call the model on inputs "
+            "of a known shape",
         )
 
 

@@ -96,7 +96,7 @@ class _Source:
         self.denses: dict[tuple[int, ...], keras.layers.Dense] = {}  # By a weight's and a bias's.
         self.routers = {id(t) for name, t in self.tensors.items() if names_a_router(name)}
         self._graphs: dict[str, Graph] = {}
-        self.first_shape = graphs.example_shape(shape)
+        self.first_shape = shape
         self.first_shared = Shared()  # The shapes that go with that one.
         self.adds_tokens = False
         self.draw: Callable[..., Tensor] | None = None  # A check gives it PyTorch's own draws.
@@ -131,6 +131,7 @@ class TorchBlock(keras.layers.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{key: kwargs.pop(key) for key in _OF_KERAS if key in kwargs})
         self.hidden = kwargs.pop("hidden") if "hidden" in self.sizes else None
+        self._context = kwargs.get("context") if self.kind == "token_mixing" else None
         self.arguments = lambda: kwargs  # As an attribute, Keras would wrap it and its lists.
 
     def build(self, input_shape: Shape) -> None:
@@ -140,7 +141,7 @@ class TorchBlock(keras.layers.Layer):
         for name, tensor in module.named_parameters():
             if name.endswith("bias") and id(tensor) in defaults:
                 tensor.data.zero_()  # As the rivals' biases start.
-        self.source = source = _Source(module, input_shape)
+        self.source = source = _Source(module, graphs.example_shape(input_shape, self._context))
         both = self._first_graphs()
         names = {id(tensor): name for name, tensor in reversed(source.tensors.items())}
         self.linears: list[keras.layers.Dense] = []
@@ -178,7 +179,7 @@ class TorchBlock(keras.layers.Layer):
         """Its graphs in both modes. What it leaves in `shared` is noted for the later layers."""
 
         def concrete(shape: Shape, dtype: str) -> keras.KerasTensor:
-            return keras.KerasTensor(graphs.example_shape(shape), dtype)
+            return keras.KerasTensor(graphs.example_shape(shape, self._context), dtype)
 
         def like(node: Node) -> keras.KerasTensor:
             return concrete(tuple(node.meta["val"].shape), tensors.dtype_of(node.meta["val"]))
@@ -201,7 +202,9 @@ class TorchBlock(keras.layers.Layer):
         self, method: str, shapes: list[Shape], result: Shape, training: bool, shared: Shared
     ) -> Graph:
         given = shared if method in self.wants_shared else None
-        call = Call(method, tuple(shapes), result, training, self.wants_tokens, given)
+        call = Call(
+            method, tuple(shapes), result, training, self.wants_tokens, given, self._context
+        )
         rotary = getattr(self, "models_rotary", None)  # A loaded layer gets it after its build.
         with self._as_caller():
             return self.source.graph(call, rotary and (rotary.base, rotary.stretch))

@@ -9,6 +9,7 @@ import math
 import tensorflow as tf
 
 from ffn_lab.config import TrainConfig
+from ffn_lab.models import pieces
 from ffn_lab.models.params import ParamInfo, Role
 
 SGD_MOMENTUM = 0.9
@@ -78,8 +79,8 @@ def update(
             size = rate * MUON_RMS * math.sqrt(max(info.piece))
             dtype = tf.bfloat16 if config.uses_bfloat16 else tf.float32
             # Fused matrices move as they would apart, so the way of writing a part does not matter.
-            pieces = tf.split(matrices, info.parts, -1)
-            direction = tf.concat([orthogonalized(piece, dtype) for piece in pieces], -1)
+            each = [orthogonalized(piece, dtype) for piece in pieces.apart(matrices, info.cut)]
+            direction = pieces.joined(each, info.cut)
             return weights - size * info.layout.weights(direction, weights.shape), [momentum]
         case _:
             velocity = SGD_MOMENTUM * slots[0] - rate * gradient

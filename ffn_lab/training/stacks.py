@@ -28,7 +28,7 @@ class Stacks:
         members: dict[object, list[int]] = {}
         for place, info in enumerate(infos):
             if place not in frozen:
-                kind = info.role, info.shape, info.piece, info.base_matrix, info.is_input
+                kind = info.role, info.shape, info.matrix, info.cut, info.base_matrix, info.is_input
                 update = info.layout.is_in_order or info.layout, info.is_multiplied, info.own_rate
                 members.setdefault((kind, update), []).append(place)
         self.stacks = [Stack(infos[places[0]], tuple(places)) for places in members.values()]

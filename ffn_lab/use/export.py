@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from ffn_lab.config import Config
+from ffn_lab.errors import TranslationError, first_line
 from ffn_lab.runs.trained import Origin, load
 from ffn_lab.store import files
 from ffn_lab.store.answers import ArrayInput, ColumnInput, Export, Interface
@@ -37,6 +38,9 @@ def export(origin: Origin, config: Config, output: Path) -> Export:
     with files.new_folder(output) as folder:
         try:
             archive.write_out(str(folder), verbose=False)
+        except TranslationError as error:  # Keras and AutoGraph have wrapped its message.
+            cause = first_line(error).removeprefix("TranslationError: ")
+            raise TranslationError(f"{cause}.") from error
         except tf.errors.OpError as error:
             raise OSError(error.message) from error
         (folder / "interface.json").write_text(files.to_json(interface.as_json()) + "\n")

@@ -64,8 +64,7 @@ class SideBySide(Block):
         return self.out(ops.silu(gate) * up)
 
 
-# The units of as_fused take turns, so it has the same values in another order.
-@pytest.mark.parametrize("block", ["side_by_side", *(n for n in SWIGLUS if n != "as_fused")])
+@pytest.mark.parametrize("block", ["side_by_side", *SWIGLUS])
 def test_swiglu_starts_as_the_built_in_one_however_it_is_written(block):
     x = np.random.default_rng(0).normal(size=(2, 8, 16)).astype("float32")
     ours, theirs = branch_of("swiglu", expansion=3), branch_of(block, expansion=2)

@@ -5,6 +5,7 @@ import textwrap
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 from torch import nn
 
@@ -12,11 +13,12 @@ from ffn_lab import api, layers
 from ffn_lab.backend import attention, notes
 from ffn_lab.errors import InputError
 from ffn_lab.models import cost
+from ffn_lab.models.decoding import Decoder
 from ffn_lab.plugins import checks
 from ffn_lab.probes.taps import Anatomy
 from ffn_lab.training.state import load_weights
 from tests.models.plugged import TEXT
-from tests.parts import FAULTS, challenged, check_every_use, losses, modern, moved, refused
+from tests.parts import FAULTS, IDS, challenged, check_every_use, losses, modern, moved, refused
 from tests.support import ROOT, ready, take_steps, verses
 from tests.torch_blocks.translated import built, largest_gap
 
@@ -287,3 +289,22 @@ def test_the_refusal_of_a_loop_over_experts_shows_a_rewrite_that_computes_the_sa
 
 def test_a_module_with_weights_is_an_activation():
     assert "agreement with PyTorch" in challenged(block="ffn", activation="torch_slope").checks
+
+
+def test_a_mask_of_the_contexts_size_serves_any_shorter_text():
+    @layers.register_token_mixer("masked_mean")
+    class MaskedMean(nn.Module):
+        def __init__(self, width, context):
+            super().__init__()
+            self.register_buffer("mask", torch.ones(context, context).tril())
+
+        def forward(self, x):
+            is_later = self.mask[: x.shape[1], : x.shape[1]] == 0
+            return (x @ x.mT).masked_fill(is_later, -torch.inf).softmax(-1) @ x
+
+    core = moved(token_mixing="masked_mean", depth=1)
+    for_any_size = tf.function(core, input_signature=[tf.TensorSpec((None, None), tf.int32)])
+    expected = core(IDS).numpy()
+    assert np.allclose(for_any_size(IDS[:, :5]), expected[:, :5], atol=1e-5)
+    decoder = Decoder(core, modern(token_mixing="masked_mean", depth=1).model)
+    assert np.allclose(decoder.logits([*IDS[0, :3]]), expected[0, 2], atol=1e-5)

@@ -78,8 +78,8 @@ def _unequal_sizes(spec: StudySpec, arms: list[Arm], scales: ladders.Scales) -> 
     """Very narrow rivals may not be able to follow a block whose size is its own."""
     if len({(arm.place, arm.config.model.widths) for arm in arms}) > len(spec.rungs):
         return [
-            "The arms' widths differ, because their hidden widths alone could not match their "
-            "sizes. So they differ in more than their blocks."
+            "The models' widths differ, so that their sizes match. That may account for some of "
+            "their gaps."
         ]
     rung = spec.rungs[0]
     costs = {arm.entrant: scales(arm.config)(arm.config.model) for arm in arms if not arm.place}
