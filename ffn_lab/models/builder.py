@@ -364,9 +364,8 @@ def _token_mixer(model: ModelConfig, spec: DataSpec, place: tuple[int, int]) -> 
 
 
 def _patch_count(model: ModelConfig, spec: DataSpec) -> int:
-    return math.prod(spec.input_shape[:-1] or spec.input_shape) // math.prod(
-        patch_size(model, spec)
-    )
+    sizes = spec.input_shape[:-1] or spec.input_shape
+    return math.prod(sizes) // math.prod(patch_size(model, spec))
 
 
 def _offered(model: ModelConfig, spec: DataSpec, cls: type[keras.Layer]) -> dict[str, Any]:

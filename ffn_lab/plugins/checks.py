@@ -50,9 +50,7 @@ class Check(NamedTuple):
 
 class Passed(NamedTuple):
     checks: list[str]
-    unreached: list[
-        str
-    ]  # model.zero_branch and model.positions, if a plug-in does not follow them.
+    unreached: list[str]  # Those of model.zero_branch and model.positions that it does not follow.
 
 
 def run(config: Config, spec: DataSpec, *, in_a_challenge: bool = False) -> Passed:
