@@ -168,6 +168,7 @@ def of_layer(
         elif kind == "vector" and not by_shape:
             layout = Layout.in_order(weight.shape, 0)
         is_plain_vector = kind == "vector" and sum(size > 1 for size in weight.shape) < 2
+        cut = pieces.fitted(use.cut if use else pieces.WHOLE, layout.matrix[1])
         infos[id(weight)] = ParamInfo(
             weight.path,
             tuple(weight.shape),
@@ -175,7 +176,8 @@ def of_layer(
             layout,
             is_known=bool(use) or id(weight) in told or is_plain_vector,
             is_multiplied=is_multiplied,
-            **pieces.fitted(use.cut if use else pieces.WHOLE, layout.matrix[1])._asdict(),
+            parts=cut.parts,
+            run=cut.run,
             own_rate=rates.get(id(weight), 1.0),
             is_input=matrices is Role.STEM and kind != "vector",
         )
