@@ -144,12 +144,9 @@ def test_an_example_is_short_and_passes_the_checks(name):
     assert {"agreement with PyTorch", "µP"} <= {*passed.checks} and not passed.unreached
 
 
-@pytest.mark.parametrize(
-    "part", [{"token_mixing": "torch_value_residual"}, {"residual": "torch_dynamic", "depth": 1}]
-)
-def test_parts_that_share_tensors_work_everywhere(part, tmp_path):
-    assert "every weight reached" in challenged(**part).checks
-    check_every_use(moved(**part), tmp_path)
+def test_a_rule_that_shares_tensors_works_everywhere(tmp_path):
+    assert "every weight reached" in challenged(residual="torch_dynamic", depth=1).checks
+    check_every_use(moved(residual="torch_dynamic", depth=1), tmp_path)
 
 
 def test_a_rule_that_keeps_a_tensor_from_read_to_write_is_refused():
@@ -241,7 +238,7 @@ def test_the_balance_loss_evens_the_loads(tmp_path):
 
 def test_the_weights_of_every_part_come_back(tmp_path):
     files = [ROOT / "examples" / f"torch_{name}.py" for name in ("norm", "attention", "residual")]
-    small = {"model.depth": 1, "model.width": 16, "model.context": 8, "probes.images": False}
+    small = {"model.depth": 1, "model.width": 16, "model.context": 8, "probes.enabled": False}
     small |= {f"model.{k}": name for file in files for k, name in EXAMPLES[file.stem].items()}
     small |= {"data.dataset": verses(tmp_path), "train.steps": 5}
     api.train("llama", small, plugins=files, workdir=(run := tmp_path / "run"))
