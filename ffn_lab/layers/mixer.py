@@ -54,7 +54,6 @@ class MixerBlock(parts.KeepsShape, Composite):
         self.tokens = Residual(token_mixer, dtype=dtype, name="tokens", **self.residual)
         second: dict[str, Any] = self.residual | {"sublayer": self.tokens.sublayer + 1}
         self.channels = Residual(feedforward, dtype=dtype, name="channels", **second)
-        self.streams = self.tokens.streams
         self.wants_tokens = self.tokens.wants_tokens or self.channels.wants_tokens
         self.supports_masking = True
         self.pass_on_freeze()

@@ -85,7 +85,7 @@ class Residual(parts.KeepsShape, Composite):
         self.pass_on_freeze()
 
     def build(self, input_shape: Shape) -> None:
-        input_shape = (*input_shape[:-2], input_shape[-1]) if self.streams else input_shape
+        input_shape = self.shape_for_branch(input_shape)
         self.has_tokens = len(input_shape) > 2
         if self.rule:
             self._build_rule(self.rule, self.shape_for_rule(input_shape))
@@ -101,6 +101,10 @@ class Residual(parts.KeepsShape, Composite):
         if self.layer_scale is not None:
             initializer = keras.initializers.Constant(self.layer_scale)
             self.scale = self.add_weight(input_shape[-1:], initializer, name="layer_scale")
+
+    def shape_for_branch(self, shape: Shape) -> Shape:
+        """From that of the stream."""
+        return (*shape[:-2], shape[-1]) if self.streams else shape
 
     def shape_for_rule(self, shape: Shape) -> Shape:
         """From that of the branch's input. Data without tokens has one for each example."""

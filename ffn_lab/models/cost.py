@@ -1,6 +1,5 @@
 """A model's shapes, parameters and FLOPs, found without allocating its weights."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -116,8 +115,9 @@ def measure(model: ModelConfig, spec: DataSpec) -> Cost:
             weights = tuple(params.of(core, by_shape=model.guess_roles))
             unreached = initial.unreached(core, model)
             blocks = [*_plugin_blocks(core)]
-            facts = (any(itertools.starmap(f, blocks)) for f in (_has_biases, hides_experts))
-            return Cost(spec.input_shape, layers, weights, unreached, *facts)
+            has_biases = any(_has_biases(*block) for block in blocks)
+            counts_all = any(hides_experts(*block) for block in blocks)
+            return Cost(spec.input_shape, layers, weights, unreached, has_biases, counts_all)
 
     # Keras lists the variables that it has yet to allocate, one list a thread, and would allocate
     # these at its next chance. The list ends with the thread.

@@ -102,8 +102,8 @@ def input_shape(core: keras.Model, layer: keras.Layer) -> Shape:
     """That of one example as a core's layer or its branch gets it. A text fills the context."""
     stream = keras.tree.flatten(layer.input)[0]  # The tokens may come after it.
     shape = (1, *(size or core.layers[1].context for size in stream.shape[1:]))
-    has_streams = isinstance(layer, Residual | MixerBlock) and layer.streams
-    return (*shape[:-2], shape[-1]) if has_streams else shape
+    wrapper = layer.tokens if isinstance(layer, MixerBlock) else layer
+    return wrapper.shape_for_branch(shape) if isinstance(wrapper, Residual) else shape
 
 
 def parts_of(layer: keras.Layer, shape: Shape) -> list[tuple[keras.Layer, Shape]]:
